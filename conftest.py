@@ -1,3 +1,4 @@
+import os
 from importlib.metadata import entry_points
 
 import pytest
@@ -6,6 +7,10 @@ import torch
 # pytest would otherwise register each plugin's project folder under the name of its package.
 for entry in entry_points(group="gems.backends"):
     entry.load()
+
+# Stand-in devices would start a build of the gate, and take it up midway. Its own tests turn it on.
+if not torch.cuda.is_available():
+    os.environ["GEMS_GATE"] = "0"
 
 LONGEST = ("test_packaging.py", "test_triton_3_0.py")
 STOCK = torch.index_select, torch.select

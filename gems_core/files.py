@@ -7,11 +7,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import platformdirs
+
 from gems_core.errors import ConfigError
 
 T = TypeVar("T")
 
 _LOCK_WAIT_S = 60
+
+
+def cache_folder() -> Path:
+    cache = os.environ.get("GEMS_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("gems")
+    return Path(os.path.expanduser(cache))
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -14,7 +14,10 @@ def run(script, *args):
     command = [sys.executable, Path(__file__).parent / "stand_in" / script, *args]
     # With a GPU in sight, ``auto`` could take another backend.
     done = subprocess.run(
-        command, env={**environment, "CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+        command,
+        env={**environment, "CUDA_VISIBLE_DEVICES": "", "GEMS_GATE": "0"},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

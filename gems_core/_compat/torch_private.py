@@ -18,6 +18,11 @@ def unregister(library: torch.library.Library) -> None:
     getattr(library, "_destroy", lambda: None)()
 
 
+def registrations(name: str) -> str:
+    """A text that changes whenever a kernel is added to an overload, or removed."""
+    return str(torch._C._dispatch_dump(name))
+
+
 def overload_name(function: Any) -> str:
     """The name of an operator overload that a dispatch mode was given, as in ``aten::any.dim``."""
     return str(function.name())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ lock = fork_safe_lock()
 _LEVEL = Version(triton.__version__).release[:2]
 _DIRECT_LAUNCH_LEVELS = ((3, 4), (3, 9))
 _OLDEST_INTERPRETER = (3, 5)
+_MOST_PLAIN_SHARED_BYTES = 228 * 2**10
 
 # A larger size would overflow 32 bits when a kernel rounds it up to whole tiles.
 _INT32_HEADROOM_FROM = 2**31 - 2**20
@@ -102,11 +104,10 @@ def direct_launcher(
 
     None where the launcher's convention is not known; ``kernel[grid](...)`` is the way then.
     """
-    oldest, newest = _DIRECT_LAUNCH_LEVELS
     # Loads the binary, which fails here if the device cannot hold it. Some forks have no `run` until then.
     compiled._init_handles()
     run = compiled.run
-    if not oldest <= _LEVEL <= newest or type(run).__module__ != "triton.backends.nvidia.driver":
+    if not _is_known(run):
         return None
     x, y, z = (*grid, 1, 1)[:3]
     function, metadata = compiled.function, compiled.packed_metadata
@@ -116,6 +117,47 @@ def direct_launcher(
         run(x, y, z, current_stream(device), function, metadata, None, None, None, *args)
 
     return launch
+
+
+def _is_known(launcher: object) -> bool:
+    oldest, newest = _DIRECT_LAUNCH_LEVELS
+    return oldest <= _LEVEL <= newest and type(launcher).__module__ == "triton.backends.nvidia.driver"
+
+
+@dataclass(frozen=True)
+class DriverKernel:
+    handles: tuple[int, ...]
+    """Addresses of ``cuLaunchKernel``, the stream's getter and the kernel; threads; shared bytes."""
+    passed: list[int]
+    """The positions of the arguments that are not compiled in."""
+    appended: tuple[int, ...] = (0, 0)
+    """Triton's own pointers to scratch. The driver reads no more of them than the kernel declares."""
+
+
+def driver_kernel(compiled: Any) -> DriverKernel | None:
+    """None unless a plain launch, with no scratch or attribute, is all that Triton's launcher would do."""
+    run = getattr(compiled, "run", None)
+    if not _is_known(run) or not _driver_functions():
+        return None
+    metadata, types = compiled.metadata, list(compiled.src.signature.values())
+    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+    plain = metadata.num_ctas == 1 and metadata.shared <= _MOST_PLAIN_SHARED_BYTES
+    if not plain or any(getattr(run, name, 0) for name in (*extras, "gsan_enabled")):
+        return None
+    if not all(name == "constexpr" or name[0] in "*iu" for name in types):
+        return None
+    handles = (*_driver_functions(), compiled.function, 32 * metadata.num_warps, metadata.shared)
+    return DriverKernel(handles, [i for i, name in enumerate(types) if name != "constexpr"])
+
+
+@functools.cache
+def _driver_functions() -> tuple[int, ...]:
+    try:
+        launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
+        stream = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
+    except (OSError, AttributeError):
+        return ()
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (launch, stream))
 
 
 def type_name(value: Address | int) -> str:

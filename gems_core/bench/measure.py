@@ -76,8 +76,10 @@ def _call(row: Row, subject: Subject, device: Device) -> None:
         first, result.first_call_s = device.wall_s(call.run)
         first = first if call.initial is None else first.clone()
         oracle.prepare()
+        second = call.run()
+        second = second if call.initial is None else second.clone()
         with gems.record() as log:
-            second = call.run()
+            call.run()
     _note_calls(row, log.calls)
     for output in (first, second):
         oracle.check(output, strict=not row.declined)
@@ -101,8 +103,9 @@ def _model(row: Row, subject: Subject, device: Device) -> None:
     stock = row.results[STOCK] = Result(extra_bytes=device.extra_bytes(step.run))
     with subject.scope():
         result.first_call_s = device.wall_s(step.run)[1]
+        outcome = step.outcome()  # Unrecorded, so that it takes the way that is timed.
         with gems.record() as log:
-            outcome = step.outcome()
+            step.run()
         result.extra_bytes = device.extra_bytes(step.run)
     _note_calls(row, [call for call in log.calls if call.outcome in ("served", "cannot")])
     result.deviation = check_step(outcome, expected)

@@ -73,11 +73,14 @@ class Report:
     versions: dict[str, str]
     peers: list[str]
     rows: list[Row] = field(default_factory=list)
+    gate: bool = False
+    """Calls took the compiled gate, which host times depend on."""
 
     @property
     def title(self) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"gems ({self.backend}, routing {self.routing}) on {self.device}; {versions}; {self.date}"
+        setup = f"{self.backend}, routing {self.routing}{', with the gate' * self.gate}"
+        return f"gems ({setup}) on {self.device}; {versions}; {self.date}"
 
     def by_set(self) -> dict[str, list[Row]]:
         groups: dict[str, list[Row]] = {}
@@ -109,7 +112,7 @@ def parse(kind: Any, value: Any, where: str) -> Any:
     if kind in (Report, Row, Result) and isinstance(value, dict):
         hints = get_type_hints(kind)
         return kind(**{key: parse(hints[key], item, key) for key, item in value.items() if key in hints})
-    if kind is str and isinstance(value, str):
+    if kind in (str, bool) and isinstance(value, kind):
         return value
     if kind in (int, float) and isinstance(value, int | kind) and 0 <= value < math.inf:
         return value

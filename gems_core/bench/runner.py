@@ -14,6 +14,7 @@ from gems_core.bench.report import GEMS, Report, Row
 from gems_core.bench.timing import Device
 from gems_core.bench.worker import Worker
 from gems_core.bench.workloads import set_of
+from gems_core.dispatch.gate import library
 from gems_core.dispatch.settings import read_policy
 from gems_core.dispatch.target import resolve
 from gems_core.errors import BackendError
@@ -35,7 +36,9 @@ def prepare(backend: str | None, routing: str | None, peers: Sequence[str]) -> t
     name = target.backend.name
     versions = {"plugin": str(target.version), "torch": str(torch.__version__), "Triton": triton.__version__}
     today = datetime.now(timezone.utc).date().isoformat()
-    report = Report(name, target.hardware().name, routing, today, versions, list(peers))
+    report = Report(
+        name, target.hardware().name, routing, today, versions, list(peers), gate=not library.absence()
+    )
     return Subject(name, target.device_type, routing), report
 
 

@@ -14,6 +14,7 @@ from rich.table import Table
 
 from gems_core.cli.options import Json
 from gems_core.dispatch.discovery import PLUGIN_ERRORS, Plugin, describe, plugins
+from gems_core.dispatch.gate import library
 from gems_core.dispatch.interpreter import triton_missing
 from gems_core.dispatch.target import Target, resolve
 from gems_core.errors import BackendError, GemsError
@@ -27,8 +28,9 @@ def info(as_json: Json = False) -> None:
     try:
         target = resolve()
         selected, fault = target and target.backend.name, None
+        gate = (library.absence() or "ready") if target and not target.simulated else None
     except GemsError as error:
-        selected, fault = None, str(error)
+        selected, fault, gate = None, str(error), None
     report = {
         "format_version": FORMAT_VERSION,
         "gems_core": importlib_metadata.version("gems-core"),
@@ -37,6 +39,7 @@ def info(as_json: Json = False) -> None:
         "triton": _triton_suppliers(),
         "selected": selected,
         "selection_error": fault,
+        "gate": gate,
         "plugins": [_entry(plugin) for plugin in plugins().found],
     }
     if as_json:
@@ -104,7 +107,8 @@ def _print(report: dict[str, Any]) -> None:
     clash = " (they overwrite each other; keep one and reinstall it)" if len(report["triton"]) > 1 else ""
     console.print("gems-core {gems_core}, plugin API {plugin_api}, torch {torch}".format(**report))
     console.print(f"triton: {f'supplied by {suppliers}{clash}' if suppliers else 'not installed'}")
-    console.print(f"selected backend: {report['selection_error'] or report['selected'] or 'none'}\n")
+    console.print(f"selected backend: {report['selection_error'] or report['selected'] or 'none'}")
+    console.print(f"gate: {report['gate']}\n" if report["gate"] else "")
     table = Table(box=None, pad_edge=False)
     for heading in ("plugin", "distribution", "usable", "hardware, or why not"):
         table.add_column(heading, overflow="fold")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from gems_core.dispatch.watchers import watchers
 from gems_core.locks import fork_safe_lock
 
 Outcome = Literal["served", "cannot", "slower", "invalid"]
@@ -47,7 +48,8 @@ def announce(call: Call) -> None:
 def _listening(listener: Callable[[Call], None]) -> Iterator[None]:
     listeners.append(listener)
     try:
-        yield
+        with watchers:
+            yield
     finally:
         listeners.remove(listener)
 

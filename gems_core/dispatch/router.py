@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,8 @@ MAX_WARNINGS = 256
 OUT_OF_RANGE = "an index is out of range"
 TOO_SMALL = "the call is small enough for stock PyTorch to be faster"
 
+Teach = Callable[["Router", Served | Declined], None]
+
 
 class Router:
     def __init__(
@@ -48,6 +51,7 @@ class Router:
         self.check_indices = policy.check_indices
         self.verifier = Verifier(target, policy.verify, self.config) if policy.verify else None
         self._guarded = bool(target.simulated or self.check_indices or self.verifier)
+        self.gated = policy.gated and not self._guarded
         self.routing = routing or ("always" if target.simulated else "fastest")
         self._routes: dict[tuple[Any, ...], Served | Declined] = {}
         self._warned: set[tuple[str, str | None]] = set()
@@ -58,8 +62,13 @@ class Router:
             return 0
         return self.target.stock_wins_below.get(overload.operator.name, 0)
 
-    def serve(self, overload: Overload, stock: Stock, args: Args, kwargs: Kwargs) -> Any:
+    def serve(
+        self, overload: Overload, stock: Stock, args: Args, kwargs: Kwargs, teach: Teach | None = None
+    ) -> Any:
+        """`teach` hears of the route, unless the fallback policy has something to say about it."""
         route, tensors = self.route(overload, stock, args, kwargs)
+        if teach and (route.call.outcome != "cannot" or self.fallback == "allow"):
+            teach(self, route)
         if isinstance(route, Declined):
             return self.decline(route.call, overload, stock, args, kwargs)
         if route.overlaps(tensors):

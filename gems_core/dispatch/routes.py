@@ -17,7 +17,7 @@ from gems_core.dispatch.tables import Table
 from gems_core.dispatch.target import Target
 from gems_core.operators.lowering import Task, Unsupported
 from gems_core.plugin import Config, Decline, Hardware, Kernel, Launch, Plan, Pointer
-from gems_core.runtime import CompileFailure, Run
+from gems_core.runtime import CompileFailure, Run, driver_launches
 from gems_core.runtime.memory import Memory
 
 
@@ -38,8 +38,8 @@ class Served:
         inputs = lowering.operands[: len(lowering.operands) - len(lowering.allocations)]
         self.call, self.device, self.resized = call, lowered.device, lowering.resized
         self.index_ranges = lowering.index_ranges
-        self._runs, self._result = runs, result.slot
-        self._allocations = [
+        self._runs, self.result_slot = runs, result.slot
+        self.allocations = [
             (a.operand.shape, a.operand.strides, a.operand.dtype, a.value) for a in lowering.allocations
         ]
         self.last_task = lowering.tasks[-1] if lowering.tasks else None
@@ -48,23 +48,27 @@ class Served:
         # The tasks share one block, which comes last and is allocated before any of them runs.
         self.scratch_bytes = max(map(_scratch_bytes, plans), default=0)
         if self.scratch_bytes:
-            self._allocations.append(((self.scratch_bytes,), (1,), torch.uint8, None))
+            self.allocations.append(((self.scratch_bytes,), (1,), torch.uint8, None))
         self._can_start_again = self.scratch_bytes > 0 and not (
             lowered.overload.in_place and any(map(_sorts_after_writing, plans))
         )
-        self._written_span = result.span
-        self._read_spans = [
-            (o.slot, o.span) for o in inputs if result.slot < len(inputs) and o.slot != result.slot
+        self.written_span = result.span
+        self.read_spans = [
+            (o.slot, o.span)
+            for o in inputs
+            if result.slot < len(inputs) and o.slot != result.slot and o.span and result.span
         ]
+        self.input_dtypes = [operand.dtype for operand in inputs]
+        self.driver_launches = driver_launches(runs)
         module = None if simulated or self.device.index is None else torch.get_device_module(self.device)
         # With a single device there is nothing to switch to, and asking costs a microsecond.
         self._devices = module if module and module.device_count() > 1 else None
 
     def overlaps(self, tensors: list[Tensor]) -> bool:
         """Whether the destination's bytes may be shared with another operand's."""
-        for slot, span in self._read_spans:
-            distance = tensors[slot].data_ptr() - tensors[self._result].data_ptr()
-            if -span < distance < self._written_span and span and self._written_span:
+        for slot, span in self.read_spans:
+            distance = tensors[slot].data_ptr() - tensors[self.result_slot].data_ptr()
+            if -span < distance < self.written_span:
                 return True
         return False
 
@@ -75,7 +79,7 @@ class Served:
             with self._devices.device(device.index):
                 return self.run(tensors)
         try:
-            for shape, strides, dtype, value in self._allocations:
+            for shape, strides, dtype, value in self.allocations:
                 tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
                 tensors.append(tensor if value is None else tensor.fill_(value))
             for run in self._runs:
@@ -84,7 +88,7 @@ class Served:
             if self._can_start_again:
                 return None
             raise
-        return tensors[self._result]
+        return tensors[self.result_slot]
 
 
 def _scratch_bytes(plan: Plan) -> int:

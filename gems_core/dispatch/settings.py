@@ -45,9 +45,13 @@ def choice(argument: str | None, name: str, valid: Iterable[str]) -> str | None:
     return None if value is None else one_of(value, valid, name, origin)
 
 
-def switch(argument: bool | None, name: str) -> bool:
+def switch(argument: bool | None, name: str, default: bool = False) -> bool:
     value, origin = given(argument, name)
-    return value is not None and _SWITCH[one_of(value, _SWITCH, f"{name} setting", origin)]
+    return default if value is None else _SWITCH[one_of(value, _SWITCH, f"{name} setting", origin)]
+
+
+def gate_allowed() -> bool:
+    return switch(None, "gate", default=True)
 
 
 def share(argument: bool | float | None, name: str) -> float:
@@ -87,6 +91,8 @@ class Policy:
     verify: float
     """The share of served calls that are compared with the reference."""
     check_indices: bool
+    gated: bool
+    """A compiled gate may take the calls that need no Python."""
 
 
 def read_policy(
@@ -105,4 +111,5 @@ def read_policy(
         routing=choice(routing, "routing", ROUTINGS),
         verify=share(verify, "verify"),
         check_indices=switch(check_indices, "check_indices"),
+        gated=gate_allowed(),
     )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gems_core.dispatch.arguments import Args, Kwargs, map_tensors, tensors_of
+from gems_core.dispatch.watchers import watchers
 from gems_core.operators.registry import Overload
 
 Stock = Callable[..., Any]
@@ -37,7 +38,8 @@ def unobserved() -> Iterator[None]:
     """Leave this thread's calls to stock PyTorch, and keep them out of reports."""
     outer, thread.in_stock = thread.in_stock, True
     try:
-        yield
+        with watchers:
+            yield
     finally:
         thread.in_stock = outer
 
@@ -60,7 +62,8 @@ def call_stock(stock: Stock, args: Args, kwargs: Kwargs) -> Any:
     try:
         if kwargs:
             args, kwargs = without_extras(args, kwargs)
-        return stock(*args, **kwargs)
+        with watchers:
+            return stock(*args, **kwargs)
     finally:
         thread.in_stock = outer
 

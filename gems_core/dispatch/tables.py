@@ -13,12 +13,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import platformdirs
-
 from gems_core.dispatch.caller import caller
 from gems_core.dispatch.discovery import plugins
 from gems_core.errors import ConfigError, GemsWarning
-from gems_core.files import locked, read_versioned, write_atomically
+from gems_core.files import cache_folder, locked, read_versioned, write_atomically
 from gems_core.plugin import Backend
 
 T = TypeVar("T")
@@ -50,8 +48,7 @@ def _united(first: dict[str, dict[str, T]], second: dict[str, dict[str, T]]) -> 
 
 
 def user_folder(backend: Backend) -> Path:
-    cache = os.environ.get("GEMS_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("gems")
-    return Path(os.path.expanduser(cache), "tuning", backend.name)
+    return cache_folder() / "tuning" / backend.name
 
 
 def folders(backend: Backend) -> list[Path]:

@@ -23,7 +23,9 @@ class Operator:
     """Takes a `Lowering` and the call's arguments, with an `Operand` for each tensor."""
     overloads: tuple[str, ...]
     size: Callable[[Arguments], int]
-    """Roughly the elements that a call moves. It runs on every call, valid or not, and never raises."""
+    """Roughly the elements that a call moves. It runs on every call, valid or not, and never raises.
+
+    Each has a twin in dispatch/gate/sizes.h."""
     value_position: int | None = None
     """The argument that may be a 0-d CPU tensor whatever the device."""
     every_dtype: bool = False

@@ -12,7 +12,7 @@ import torch
 from gems_core._compat import triton_private
 from gems_core.operators.lowering import Operand
 from gems_core.plugin import Launch, Plan, Pointer, Scratch, Sort
-from gems_core.runtime import CompileFailure, Run, compiled_kernels
+from gems_core.runtime import CompileFailure, DeviceRun, DriverLaunch, Run, compiled_kernels
 from gems_core.runtime.cache import with_writable_cache
 from gems_core.runtime.flatten import flatten
 from gems_core.runtime.memory import Memory
@@ -48,14 +48,16 @@ def bind(plan: Plan, operands: Mapping[str, Operand], device: torch.device) -> R
     resolved = [step if isinstance(step, Sort) else Resolved(step, memory) for step in plan.steps]
     if len(resolved) > 1:
         _compile_ahead([step for step in resolved if isinstance(step, Resolved)], device)
-    steps = [_sort(step, memory) if isinstance(step, Sort) else _launch(step, device) for step in resolved]
-
-    def run(tensors: Sequence[torch.Tensor]) -> None:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        for step in steps:
-            step(tensors, addresses)
-
-    return run
+    steps, launches = [], []
+    for step in resolved:
+        if isinstance(step, Sort):
+            steps.append(_sort(step, memory))
+            continue
+        direct, kernel = _compile(step, device)
+        steps.append(_launch(step, direct))
+        if kernel and all(step.step.grid):
+            launches.append(_for_the_driver(step, kernel))
+    return DeviceRun(steps, launches if len(launches) == len(steps) else None)
 
 
 def _compile_ahead(launches: Sequence[Resolved], device: torch.device) -> None:
@@ -81,9 +83,8 @@ def _sort(step: Sort, memory: Memory) -> Step:
     return sort
 
 
-def _launch(launch: Resolved, device: torch.device) -> Step:
+def _launch(launch: Resolved, direct: Any) -> Step:
     step, places, template = launch.step, launch.places, launch.args
-    direct = _compile(launch, device)
     patches = [(position, place.slot, place.offset) for position, place in places]
 
     def launch_directly(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> None:
@@ -101,14 +102,22 @@ def _launch(launch: Resolved, device: torch.device) -> Step:
     return launch_directly if direct else launch_publicly
 
 
-def _compile(launch: Resolved, device: torch.device) -> Any:
+def _for_the_driver(launch: Resolved, kernel: triton_private.DriverKernel) -> DriverLaunch:
+    places = dict(launch.places)
+    values = [places[i].offset if i in places else int(launch.args[i]) for i in kernel.passed]
+    pointers = [(parameter, places[i].slot) for parameter, i in enumerate(kernel.passed) if i in places]
+    return DriverLaunch(kernel.handles, (*launch.step.grid, 1, 1)[:3], [*values, *kernel.appended], pointers)
+
+
+def _compile(launch: Resolved, device: torch.device) -> tuple[Any, triton_private.DriverKernel | None]:
+    """Triton's own launcher for raw addresses, and the driver's view of the kernel, each if it is known."""
     step, variant = launch.step, (device, launch.variant)
 
     def load() -> Any:
         compiled = triton_private.compile_on_device(launch.kernel, step.grid, launch.args, step.options)
         launcher = triton_private.direct_launcher(compiled, step.grid, device.index)
         compiled_kernels.add(compiled.hash)
-        return launcher
+        return launcher, triton_private.driver_kernel(compiled)
 
     if variant not in _refused:
         try:

@@ -57,7 +57,7 @@ def python(tmp_path):
         path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
         done = subprocess.run(
             [sys.executable, "-c", "import torch_xmlir\n" * hooked + textwrap.dedent(script)],
-            env={**inherited, "PYTHONPATH": path, **variables},
+            env={**inherited, "PYTHONPATH": path, "GEMS_GATE": "0", **variables},
             capture_output=True,
             text=True,
         )

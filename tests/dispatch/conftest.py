@@ -60,6 +60,7 @@ class Acme:
 def fresh_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("GEMS_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("GEMS_GATE", "0")
     monkeypatch.setenv("GEMS_VERIFY_DIR", str(tmp_path))
     torch.manual_seed(0)
     yield

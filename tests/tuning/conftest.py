@@ -104,6 +104,7 @@ class Acme:
 def own_cache(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("GEMS_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("GEMS_GATE", "0")
     monkeypatch.setenv("GEMS_CACHE_DIR", str(tmp_path / "cache"))
     yield
     gems.disable()
