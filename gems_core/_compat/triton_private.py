@@ -28,6 +28,7 @@ lock = fork_safe_lock()
 _LEVEL = Version(triton.__version__).release[:2]
 _DIRECT_LAUNCH_LEVELS = ((3, 4), (3, 9))
 _OLDEST_INTERPRETER = (3, 5)
+_PREFER_NONE = 0
 _MOST_PLAIN_SHARED_BYTES = 228 * 2**10
 
 # A larger size would overflow 32 bits when a kernel rounds it up to whole tiles.
@@ -77,8 +78,24 @@ def compile_on_device(
 ) -> Any:
     """Compile for the current device without launching; pointers in `args` are `Address` values."""
     with lock:
-        # `warmup` would replace the pointers with aligned ones, so ask `run` for the same.
-        return kernel.run(*args, grid=grid, warmup=True, **options)
+        return _compiled(kernel, grid, args, options)
+
+
+def _compiled(kernel: Any, grid: tuple[int, ...], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    # `warmup` would replace the pointers with aligned ones, so ask `run` for the same.
+    compiled = kernel.run(*args, grid=grid, warmup=True, **tritons_own(options))
+    if more := options.get("shared_bytes"):
+        # Triton keeps this object, and reads the size from it when it loads the binary and at each launch.
+        own = vars(compiled).setdefault("gems_own_shared", -(-compiled.metadata.shared // 16) * 16)
+        compiled.metadata = compiled.metadata._replace(shared=own + more)
+        backend = triton.compiler.make_backend(compiled.metadata.target)
+        compiled.packed_metadata = backend.pack_metadata(compiled.metadata)
+    return compiled
+
+
+def tritons_own(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A launch's options without the one that gems carries out itself."""
+    return {name: value for name, value in options.items() if name != "shared_bytes"}
 
 
 def compile_together(
@@ -88,11 +105,25 @@ def compile_together(
 
     def load(kernel: Any, grid: tuple[int, ...], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         with torch.get_device_module(device).device(device.index):
-            return kernel.run(*args, grid=grid, warmup=True, **options).run
+            return _compiled(kernel, grid, args, options).run
+
+    def build_launcher(kernel: Any, args: Sequence[Any]) -> None:
+        # It depends on the signature alone, and Triton finds it on disk once the kernel is compiled.
+        scratch = {
+            f"{kind}_scratch_{what}": 0 for kind in ("global", "profile") for what in ("size", "align")
+        }
+        metadata = SimpleNamespace(launch_cooperative_grid=False, launch_pdl=False, **scratch)
+        driver.launcher_cls(kernel_source(kernel, args), metadata)
 
     if hasattr(triton, "AsyncCompileMode"):
-        with lock, ThreadPoolExecutor(len(jobs)) as pool:
-            triton.runtime.driver.active.get_current_target()  # Builds the driver once, not in each thread.
+        with lock, ThreadPoolExecutor(2 * len(jobs)) as pool:
+            # Hashing Triton and building its driver are slow, so they are done once and not by each thread.
+            hashing = pool.submit(getattr(triton.runtime.cache, "triton_key", str))
+            driver = triton.runtime.driver.active
+            driver.get_current_target()
+            for kernel, _, args, _ in jobs if _is_known(driver) else ():
+                pool.submit(build_launcher, kernel, args)
+            hashing.result()
             for job in jobs:
                 pool.submit(load, *job)
 
@@ -109,6 +140,9 @@ def direct_launcher(
     run = compiled.run
     if not _is_known(run):
         return None
+    if "gems_own_shared" in vars(compiled):
+        # Triton prefers all the shared memory there is, which leaves too little L1 cache for loads in flight.
+        ctypes.CDLL("libcuda.so.1").cuFuncSetCacheConfig(ctypes.c_void_p(compiled.function), _PREFER_NONE)
     x, y, z = (*grid, 1, 1)[:3]
     function, metadata = compiled.function, compiled.packed_metadata
     current_stream = triton.runtime.driver.active.get_current_stream
@@ -119,9 +153,10 @@ def direct_launcher(
     return launch
 
 
-def _is_known(launcher: object) -> bool:
+def _is_known(part: object) -> bool:
+    """Whether a launcher or a driver is NVIDIA's, in a Triton whose conventions are known."""
     oldest, newest = _DIRECT_LAUNCH_LEVELS
-    return oldest <= _LEVEL <= newest and type(launcher).__module__ == "triton.backends.nvidia.driver"
+    return oldest <= _LEVEL <= newest and type(part).__module__ == "triton.backends.nvidia.driver"
 
 
 @dataclass(frozen=True)
@@ -217,7 +252,7 @@ def compile_offline(
     """Compile for `target`, a backend, an architecture and a warp size, with no device present."""
     with lock:
         gpu = triton.backends.compiler.GPUTarget(*target)
-        return triton.compile(kernel_source(kernel, args), target=gpu, options=dict(options))
+        return triton.compile(kernel_source(kernel, args), target=gpu, options=tritons_own(options))
 
 
 Hook = Callable[..., Any]
@@ -388,6 +423,10 @@ def interpret_watched(kernel: Any, grid: tuple[int, ...], args: Sequence[Any], w
         watcher.atomic(operation, _torch_dtype(pointers.dtype.scalar.element_ty.name))
         return original(self, pointers, *rest)
 
+    def assembly(original: Any, text: str, constraints: str, operands: Any, *rest: Any) -> Any:
+        result = watcher.shared.run(text, [operand.data for operand in operands])
+        return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, tl.int32))
+
     def reduce(self: Any, inputs: Any) -> Any:
         watcher.reduction(inputs[0].handle.data.shape, self.axis)
         return apply_reduction(self, inputs)
@@ -396,6 +435,8 @@ def interpret_watched(kernel: Any, grid: tuple[int, ...], args: Sequence[Any], w
     hooks: dict[str, Hook] = {
         **{f"create_{name}": tile for name in shapers},
         "set_grid_idx": program,
+        "create_inline_asm": assembly,
+        "create_barrier": lambda original: watcher.shared.barrier(),
         "create_masked_load": load,
         "create_masked_store": lambda do, to, x, mask, *rest: do(placed("store", to, mask), x, mask, *rest),
         "create_atomic_cas": lambda do, to, *rest: do(placed("atomic", to), *rest),

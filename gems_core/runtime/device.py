@@ -46,8 +46,7 @@ def bind(plan: Plan, operands: Mapping[str, Operand], device: torch.device) -> R
     """Compile `plan` for `device`, which must be the current one, or raise `CompileFailure`."""
     memory = Memory(plan, operands)
     resolved = [step if isinstance(step, Sort) else Resolved(step, memory) for step in plan.steps]
-    if len(resolved) > 1:
-        _compile_ahead([step for step in resolved if isinstance(step, Resolved)], device)
+    _compile_ahead([step for step in resolved if isinstance(step, Resolved)], device)
     steps, launches = [], []
     for step in resolved:
         if isinstance(step, Sort):
@@ -61,14 +60,14 @@ def bind(plan: Plan, operands: Mapping[str, Operand], device: torch.device) -> R
 
 
 def _compile_ahead(launches: Sequence[Resolved], device: torch.device) -> None:
-    """Shorten a first call by compiling the plan's new kernels side by side."""
+    """Shorten a first call by compiling the plan's new kernels, and their launchers, side by side."""
     jobs = {
         (device, launch.variant): (launch.kernel, launch.step.grid, launch.args, launch.step.options)
         for launch in launches
         if (device, launch.variant) not in _started
     }
     _started.update(jobs)
-    if len(jobs) > 1:
+    if jobs:
         with contextlib.suppress(Exception):  # `_compile` meets any failure again, and reports it.
             triton_private.compile_together(list(jobs.values()), device)
 
@@ -85,6 +84,7 @@ def _sort(step: Sort, memory: Memory) -> Step:
 
 def _launch(launch: Resolved, direct: Any) -> Step:
     step, places, template = launch.step, launch.places, launch.args
+    options = triton_private.tritons_own(step.options)
     patches = [(position, place.slot, place.offset) for position, place in places]
 
     def launch_directly(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> None:
@@ -97,7 +97,7 @@ def _launch(launch: Resolved, direct: Any) -> Step:
         args = template.copy()
         for position, place in places:
             args[position] = place.view(tensors[place.slot])
-        launch.kernel[step.grid](*args, **step.options)
+        launch.kernel[step.grid](*args, **options)
 
     return launch_directly if direct else launch_publicly
 

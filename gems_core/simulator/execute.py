@@ -88,5 +88,5 @@ def _launch(step: Launch, memory: Memory, regions: Mapping[str | Scratch, Region
         elif isinstance(value, Scratch):
             value = triton_private.Address(value.dtype, monitor.address_of(regions[value]))
         args.append(value)
-    monitor.next_launch(step.racy)
+    monitor.next_launch(step)
     triton_private.interpret_watched(flat.kernel, step.grid, args, monitor)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from gems_core.plugin import Hardware
+from gems_core.plugin import Hardware, Launch
 from gems_core.problems.layout import Shape
 from gems_core.simulator import rules
 from gems_core.simulator.regions import Region
 from gems_core.simulator.rules import Violation
+from gems_core.simulator.shared_memory import SharedMemory
 
 # A kernel's pointers carry their region's number above the bits of a host address, so an overrun is
 # caught even where it lands in a neighbouring operand.
@@ -31,6 +32,7 @@ class Monitor:
         self.hardware, self.fills_other = hardware, hardware.masked_load_fills_other
         self._regions: list[Region] = []
         self._program, self._first_of_launch, self._racy = 0, 1, False
+        self._shared_bytes, self.shared = 0, SharedMemory(0)
 
     def address_of(self, region: Region) -> int:
         """The address by which kernels reach the start of `region`."""
@@ -38,11 +40,13 @@ class Monitor:
             self._regions.append(region)
         return (self._regions.index(region) + 1 << _TAG_SHIFT) + region.start
 
-    def next_launch(self, racy: bool) -> None:
-        self._first_of_launch, self._racy = self._program + 1, racy
+    def next_launch(self, launch: Launch) -> None:
+        self._first_of_launch, self._racy = self._program + 1, launch.racy
+        self._shared_bytes = launch.options.get("shared_bytes", 0)
 
     def next_program(self) -> None:
         self._program += 1
+        self.shared = SharedMemory(self._shared_bytes)
 
     def tile(self, shape: Shape) -> None:
         rules.check_tile(shape, self.hardware)

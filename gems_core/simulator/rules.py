@@ -26,6 +26,8 @@ def check_launch(launch: Launch, hardware: Hardware) -> None:
         raise Violation("grid", f"{math.prod(grid)} programs, and the limit is {hardware.max_programs}")
     if unknown := sorted(set(launch.options) - hardware.options):
         raise Violation("option", f"the compiler does not accept {', '.join(unknown)}")
+    if (size := launch.options.get("shared_bytes", 0)) > (hardware.local_memory_bytes or 0):
+        raise Violation("shared", f"{size} bytes, and the limit is {hardware.local_memory_bytes or 0}")
 
 
 def check_tile(shape: Shape, hardware: Hardware) -> None:
