@@ -23,7 +23,7 @@ from gems_core.dispatch import recording
 LARGE_SCALE = 10
 SWEEP_LENGTHS = 1000
 # Interleaved rounds, and the seconds that each aims to last.
-ROUNDS = {"tiny": (15, 0.01), "models": (7, 0.05)}
+ROUNDS = {"tiny": (15, 0.01), "models": (21, 0.05)}
 
 
 @dataclass(frozen=True)

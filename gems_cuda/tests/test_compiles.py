@@ -43,12 +43,14 @@ def explain(name):
 def test_the_kits_cases_compile():
     compiled = compile_cases("cuda", SM_90)
     assert all(each.asm["cubin"] and each.kernel.startswith("cuda.") for each in compiled)
+    assert "cuda.scatter_store" in {each.kernel for each in compiled}
 
 
-def test_the_workloads_compile_and_reach_every_kernel():
+def test_the_workloads_compile_and_reach_the_kernels():
     explanations = [explain(name) for name in WORKLOADS]
     chosen = {kernel for explanation in explanations for kernel in explanation.kernel.split("+")}
-    assert chosen == {kernel.name for kernel in KERNELS}
+    # No workload stores whole rows; the kit's cases do.
+    assert chosen == {kernel.name for kernel in KERNELS} - {"cuda.scatter_store"}
     plans = [plan for explanation in explanations for plan in chosen_plans(explanation)]
     assert all(binary.asm["cubin"] for binary in compile_all(plans, SM_90))
 

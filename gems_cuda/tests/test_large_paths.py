@@ -67,6 +67,8 @@ def add_copies(dtype, offset):
     copy("roll_flat_strided", lambda x: x.roll(48), 70, 160, view=lambda x: x[:, :128])
     copy("flip_last", lambda x: x.flip(0, 2), 6, 25, 64)
     copy("flip_last_odd", lambda x: x.flip(1), 70, 124)
+    copy("flip_pixels", lambda x: x.flip(1), 9, 311, 3)
+    copy("roll_short_stretches", lambda x: x.roll((1, 3), (0, 1)), 1201, 7)
     copy("expand_last", lambda x: torch.expand_copy(x, (-1, 96)), 90, 1)
     copy("repeat", lambda x: x.repeat(2, 3), 30, 48)
     for sizes in ((48, 80), (35, 150)):
@@ -102,6 +104,9 @@ def add_gathers(dtype, offset):
     gather("along_shared", "cuda.gather_staged", 2, (11, 30, 64), (11, 29, 48), stored=(1, 29, 48))
     gather("across", "cuda.gather_staged", 1, (3, 50, 160), (2, 70, 144))
     gather("across_odd", "cuda.gather_staged", 1, (2, 33, 77), (2, 60, 75))
+    if dtype.itemsize < 8:
+        gather("long_lines", "cuda.gather_lines", 1, (1, 70_003 // dtype.itemsize), (1, 36_001))
+    gather("narrow_rows", "cuda.gather", 1, (6, 9, 3), (6, 501, 3), stored=(1, 501, 1))
     gather("sparse", "cuda.gather", 1, (130, 400), (130, 64))
     gather("rows", "cuda.gather", 1, (6, 9, 48), (6, 31, 48), stored=(1, 31, 1))
     gather("odd_rows", "cuda.gather", 1, (6, 9, 51), (6, 31, 51), stored=(1, 31, 1))
@@ -121,6 +126,10 @@ def add_truths(dtype, offset):
         "rows": ((9, 1000), 1),
         "short_rows": ((1100, 8), 1),
         "narrow_rows": ((1700, 5), 1),
+        "triples": ((3500, 3), 1),
+        "sevens": ((3100, 7), 1),
+        "seventeens": ((2100, 17), 1),
+        "odd_matrix_columns": ((277, 99), 0),
         "odd_rows": ((90, 101), 1),
         "few_long_rows": ((1, 3, 9001), (0, 2)),
         "columns": ((40, 2080), 0),
@@ -187,6 +196,27 @@ def add_products(dtype, count, extent, swapped, special):
     )
 
 
+def add_lines(dtype, how, own, extent, count, shared_index=False):
+    def make(t):
+        lines = t.many(2)
+        if how == "assign":
+            index = t.placed(torch.rand(lines, extent, generator=t.generator).argsort(1)[:, :count], 1)
+        else:
+            index = t.index(extent, 1 if shared_index else lines, count, dtype=i32 if own else i64)
+            index[:, count // 2 :] //= 64
+        source = t.index(3, lines, count, low=-2, dtype=dtype, offset=1)
+        if dtype.is_floating_point:
+            source[1, 5], source[0, 7] = -math.nan, -math.inf
+        return t.index(9, lines, extent, low=-9, dtype=dtype), index.expand(lines, count), source
+
+    def function(x, index, source):
+        if how == "assign":
+            return x.scatter_(1, index, source)
+        return x.scatter_reduce_(1, index, source, how, include_self=own)
+
+    case(f"cuda.scatter_lines-{how}-{dtype}-{own}-{extent}-{count}", "cuda.scatter_lines", function, make)
+
+
 for dtype, offset in ((i8, 0), (i8, 4), (f16, 0), (bf16, 1), (f32, 0), (f32, 2), (f64, 0)):
     add_copies(dtype, offset)
 for dtype, offset in ((i8, 0), (f16, 0), (bf16, 1), (f32, 0), (f64, 0)):
@@ -210,6 +240,13 @@ add_rows("cuda.scatter_atomic", f32, "sum", True, 1, "skewed")
 add_rows("cuda.scatter_atomic", f32, "mean", True, 1, "skewed")
 add_rows("cuda.scatter_segments", f64, "sum", True, 16, "skewed", deterministic=True)
 add_rows("cuda.scatter_segments", i16, "assign", True, 48, "skewed", deterministic=True)
+for dtype, extent, count in ((f32, 1531, 5003), (bf16, 300, 700), (i16, 9001, 3000), (i32, 70_011, 8000)):
+    for how in ("sum", "amax", "amin"):
+        add_lines(dtype, how, how == "sum" or not dtype.is_floating_point, extent, count, how == "amin")
+    add_lines(dtype, "assign", True, extent, extent - 7)
+add_lines(f16, "amax", True, 4096, 2048)
+add_lines(i8, "sum", True, 100, 3000)
+add_lines(i8, "assign", True, 128_256, 128_256)
 add_products(bf16, 136, 200, swapped=False, special=1.0)
 add_products(f16, 75, 141, swapped=True, special=1.0)
 add_products(bf16, 64, 64, swapped=False, special=math.inf)

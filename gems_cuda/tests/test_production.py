@@ -1,5 +1,6 @@
 """gems-cuda among graphs, streams, compilers and threads, and when memory or an index fails."""
 
+import contextlib
 import gc
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core.dispatch import overrides, routes
+from gems_core.dispatch.gate import library
 
 pytestmark = [
     pytest.mark.gpu,
@@ -185,19 +188,25 @@ def test_a_twin_passes_opcheck(log):
     assert set(results.values()) == {"SUCCESS"} and "index_select" in served(log)
 
 
-def test_a_lack_of_scratch_changes_the_plan_and_not_the_result(log):
-    size = 2**25
-    base = torch.zeros(size, dtype=torch.bfloat16, device="cuda")
-    index, ones = torch.randint(size, (size,), device="cuda"), torch.ones_like(base)
-    expected = base.clone().scatter_add_(0, index, ones)
+@contextlib.contextmanager
+def little_memory():
     gc.collect()
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + 2**23
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:
-        base.scatter_add_(0, index, ones)
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_lack_of_scratch_changes_the_plan_and_not_the_result(log):
+    size = 2**25
+    base = torch.zeros(size, dtype=torch.bfloat16, device="cuda")
+    index, ones = torch.randint(size, (size,), device="cuda"), torch.ones_like(base)
+    expected = base.clone().scatter_add_(0, index, ones)
+    with little_memory():
+        base.scatter_add_(0, index, ones)
     ample, lean = log.calls
     assert torch.equal(base, expected)
     assert ample.backend == "cuda" and lean.kernel != ample.kernel
@@ -222,6 +231,70 @@ def test_verification_accepts_races_and_sums_in_any_order(log):
         x.index_copy(0, rows, -x)
         (x / 7).bfloat16().index_add(0, rows % 4, (x / 3).bfloat16())
     assert [call.verified for call in log.calls] == [True] * (len(CALLS) + 2)
+
+
+@pytest.fixture
+def in_python(monkeypatch):
+    """With no listener, planned calls take the gate. This lists the operators that Python launched."""
+    launched, run = [], routes.Served.run
+    monkeypatch.setattr(routes.Served, "run", lambda self, *a: launched.append(self.call.op) or run(self, *a))
+    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
+    gems.disable()
+    assert library.absence() is None
+    with gems.use("cuda", routing="always"):
+        yield launched
+
+
+@pytest.mark.parametrize("op", CALLS)
+def test_the_gate_is_captured_and_replayed(op, in_python):
+    CALLS[op](*operands())
+    assert replays_on_new_values(CALLS[op])
+    # A number to scale by or to scatter is put on the device by Python.
+    assert in_python == [op] * (2 if op in ("index_add", "index_fill") else 1)
+
+
+@pytest.mark.parametrize("op", ["roll", "gather", "any", "index_reduce"])
+def test_the_gate_launches_on_the_current_stream_of_a_new_thread(op, in_python):
+    def late_on_a_stream():
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            return CALLS[op](late.copy_(x), *indices)
+
+    x, *indices = operands()
+    late, stream = torch.zeros_like(x), torch.cuda.Stream()
+    CALLS[op](late, *indices)
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(late_on_a_stream).result()
+    torch.cuda.synchronize()
+    assert matches_stock(result, CALLS[op], (x, *indices))
+    assert in_python == [op]
+
+
+def test_the_gate_serves_a_threads_very_first_call(in_python):
+    arguments = operands()
+    CALLS["flip"](*arguments)
+    with ThreadPoolExecutor(1) as pool:
+        assert matches_stock(pool.submit(CALLS["flip"], *arguments).result(), CALLS["flip"], arguments)
+    assert in_python
+
+
+def test_the_gate_tells_host_scalars_apart_by_value(in_python):
+    x = operands()[0]
+    for value in (1.0, 2.0, 1.0, 2.0):
+        assert x.masked_fill(x > -999, torch.tensor(value)).unique().tolist() == [value]
+    assert in_python == ["masked_fill"] * 2
+
+
+def test_the_gate_leaves_a_lack_of_memory_to_python(in_python):
+    size = 2**25
+    base = torch.zeros(size, dtype=torch.bfloat16, device="cuda")
+    index, ones = torch.randint(size, (size,), device="cuda"), torch.ones_like(base)
+    expected = base.scatter_add_(0, index, ones) * 2
+    with little_memory():
+        base.scatter_add_(0, index, ones)
+    assert torch.equal(base, expected)
+    assert len(in_python) > 1
 
 
 def gems_run(script, tmp_path):

@@ -18,7 +18,8 @@ LOGITS = torch.empty(128, 2**17)
         (torch.roll, (LOGITS, 3, 1), "cuda"),
         (torch.index_put_, (TABLE, (PICKS,), ROWS, True), "cuda"),
         (torch.index_put_, (TABLE, (PICKS,), ROWS), None),
-        (torch.scatter, (LOGITS, 1, torch.empty(LOGITS.shape, dtype=torch.int64), LOGITS), None),
+        (torch.scatter, (LOGITS, 1, torch.empty(LOGITS.shape, dtype=torch.int64), LOGITS), "cuda"),
+        (torch.scatter, (LOGITS, 0, torch.empty(LOGITS.shape, dtype=torch.int64), LOGITS), None),
     ],
 )
 def test_a_kernel_gets_the_calls_that_repay_it(function, args, backend):

@@ -129,9 +129,10 @@ def test_a_repeated_call_gives_the_same_result_without_python(backend, op, built
                     second = call.function(*again, **more)
                 native += not entries
                 # On a GPU, atomics land in any order.
-                slack = 0.02 if call.rounds and device != "cpu" and first.dtype.is_signed else 0
-                assert second.stride() == first.stride(), name
-                torch.testing.assert_close(second, first, rtol=slack, atol=slack, equal_nan=True, msg=name)
+                slack = 0.02 if call.rounds and device != "cpu" else 0
+                torch.testing.assert_close(
+                    second, first, rtol=slack, atol=slack, equal_nan=True, check_stride=True, msg=name
+                )
     assert native > 0
 
 

@@ -15,6 +15,9 @@ from gems_core.plugin import Hardware, Unavailable
 from gems_cuda import nvml
 
 _OLDEST_TRITON = (3, 4)
+# `kernels.shared_memory` leans on how Triton lays out and names its own.
+_NEWEST_KNOWN_TRITON = (3, 9)
+_OPTIONS = frozenset({"num_warps", "num_stages", "debug", "sanitize_overflow"})
 _OLDEST_CAPABILITY = (8, 0)
 _INTEGERS = (torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -72,7 +75,7 @@ def _described(
         max_programs=2**31 - 1,
         dtypes=frozenset({torch.int8, torch.uint8, torch.int16, *_INTEGERS, *_FLOATS}),
         atomics=_ATOMICS,
-        options=frozenset({"num_warps", "num_stages", "debug", "sanitize_overflow"}),
+        options=_OPTIONS | {"shared_bytes"} if triton <= _NEWEST_KNOWN_TRITON else _OPTIONS,
         device_assert=True,
     )
 

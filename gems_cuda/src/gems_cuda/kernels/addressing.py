@@ -58,28 +58,41 @@ def spread(first, step, ACCESS: tl.constexpr, VECTOR: tl.constexpr):
 
 @triton.jit
 def straddle(position, elements, shape, magics, shifts, VECTOR: tl.constexpr, WIDE: tl.constexpr):
-    """For vectors that ignore row ends: the first and last flat position, and the first one's column."""
-    first = tl.minimum(position * VECTOR, elements - 1)
-    last = tl.minimum(first + (VECTOR - 1), elements - 1)
+    """For vectors that ignore row ends: the first and last flat position, and the first one's column.
+
+    A vector that would pass the end moves back, so that every one is whole.
+    """
+    first = tl.minimum(position * VECTOR, elements - VECTOR)
+    last = first + (VECTOR - 1)
     row = divide(first, shape[len(shape) - 1], magics[len(shape) - 1], shifts[len(shape) - 1], WIDE)
     return first, last, first - row * shape[len(shape) - 1]
 
 
 @triton.jit
-def bridge(first, last, reach, before, step, VECTOR: tl.constexpr):
-    """Offsets that go on from `first` for `before` elements and then lead up to `last`, `reach` on."""
-    lane = tl.minimum(tl.arange(0, VECTOR)[None, :], reach)
-    return tl.where(lane < before, first, last - reach * step) + lane * step
+def bridge(source, first, last, before, step, VECTOR: tl.constexpr):
+    """The elements from `first` on for `before` lanes, then those that lead up to `last`. No `step` is 1."""
+    lane = tl.arange(0, VECTOR)[None, :]
+    early = (lane == 0) | ((lane < VECTOR - 1) & (lane < before))
+    if step is None:
+        place = source + tl.where(early, first, last - (VECTOR - 1)) + lane
+    else:
+        step = step.to(first.dtype)
+        place = source + (tl.where(early, first, last - (VECTOR - 1) * step) + lane * step)
+    return tl.load(place)
 
 
 @triton.jit
 def write_dense(out, value, position, elements, POLICY: tl.constexpr):
-    """Only the last tile is masked, so that the others get wide stores whatever the size."""
-    flat = position * value.shape[1] + tl.arange(0, value.shape[1])[None, :]
+    """Only the last tile is masked, so that the others get wide stores. Its vectors lie as in `straddle`."""
+    lane = tl.arange(0, value.shape[1])[None, :]
+    first = position * value.shape[1]
     if tl.program_id(0) < elements // (value.shape[0] * value.shape[1]):
-        tl.store(out + flat, value, eviction_policy=POLICY)
+        tl.store(out + (first + lane), value, eviction_policy=POLICY)
+    elif value.shape[1] == 1:
+        tl.store(out + first, value, mask=first < elements)
     else:
-        tl.store(out + flat, value, mask=flat < elements)
+        moved = tl.minimum(first, elements - value.shape[1]) + lane
+        tl.store(out + moved, value, mask=moved >= first)
 
 
 @triton.jit

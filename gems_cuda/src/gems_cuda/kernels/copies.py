@@ -78,7 +78,7 @@ def copy(
 
 @triton.jit
 def copy_ragged(
-    out, source, elements, start, shape, magics, shifts, turns, source_strides,
+    out, source, elements, start, step, shape, magics, shifts, turns, source_strides,
     POLICY: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
     """A dense output whose rows are no multiple of a vector: two divisions a vector, not one an element."""
@@ -86,15 +86,15 @@ def copy_ragged(
     first, last, column = straddle(position, elements, shape, magics, shifts, VECTOR, WIDE)
     if len(turns) > 0:
         column = tl.maximum(column, turned(column, turns[len(turns) - 1], shape[len(shape) - 1]))
-    offsets = bridge(
+    value = bridge(
+        source + start,
         locate_turned(first, shape, magics, shifts, turns, source_strides, WIDE),
         locate_turned(last, shape, magics, shifts, turns, source_strides, WIDE),
-        last - first,
         shape[len(shape) - 1] - column,
-        source_strides[len(shape) - 1],
+        step,
         VECTOR,
     )
-    write_dense(out, tl.load(source + start + offsets), position, elements, POLICY)
+    write_dense(out, value, position, elements, POLICY)
 
 
 @triton.jit

@@ -57,7 +57,7 @@ def scatter(
     if tally is None:
         value = tl.load(source + offsets, eviction_policy="evict_first")
     else:
-        real = locate(read, shape, magics, shifts, column_strides, WIDE) < tally
+        real = spread(locate(read, shape, magics, shifts, column_strides, WIDE), 1, "run", VECTOR) < tally
         value = tl.where(
             real, widen(tl.load(source + offsets, mask=real, eviction_policy="evict_first")), 1.0
         )

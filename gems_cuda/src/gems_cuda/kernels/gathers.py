@@ -37,7 +37,7 @@ def gather(
 
 @triton.jit
 def gather_ragged(
-    out, source, index, elements, extent, stride, shape, magics, shifts, source_strides, index_strides,
+    out, source, index, elements, extent, stride, step, shape, magics, shifts, source_strides, index_strides,
     POLICY: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
     """Rows that are no multiple of a vector, into a dense output: a vector spans two rows at most."""
@@ -47,15 +47,15 @@ def gather_ragged(
     last_pick = tl.load(index + locate(last, shape, magics, shifts, index_strides, WIDE))
     first_row, first_valid = checked_index(first_pick, extent, True, WRAP, False, WIDE)
     last_row, last_valid = checked_index(last_pick, extent, True, WRAP, False, WIDE)
-    offsets = bridge(
+    value = bridge(
+        source,
         locate(first, shape, magics, shifts, source_strides, WIDE) + first_row * stride,
         locate(last, shape, magics, shifts, source_strides, WIDE) + last_row * stride,
-        last - first,
         shape[len(shape) - 1] - column,
-        source_strides[len(shape) - 1],
+        step,
         VECTOR,
     )
-    write_dense(out, tl.load(source + offsets), position, elements, POLICY)
+    write_dense(out, value, position, elements, POLICY)
     report_bad_index(first_valid & last_valid)
 
 

@@ -70,16 +70,28 @@ def key_of(edge):
 
 
 @triton.jit
+def by_strip(values):
+    """One value for each strip, shaped to broadcast over its columns."""
+    return values[:, None] if len(values.shape) == 1 else values
+
+
+@triton.jit
 def reduce_strips(
     out, source, alpha, edges, pieces, piece_keys, piece_counts, updates, targets, strips, span, row_length,
     pitch, update_shape, target_shape, columns, update_strides, target_strides, source_columns, out_columns,
     REDUCE: tl.constexpr, SELF: tl.constexpr, WIDE: tl.constexpr,
     STRIPS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, BATCH: tl.constexpr,
 ):  # fmt: skip
-    """Piece ``s`` is the head of strip ``s``, and piece ``strips + s`` its tail. `BATCH` divides `span`."""
+    """Piece ``s`` is the head of strip ``s``, and piece ``strips + s`` its tail. `BATCH` divides `span`.
+
+    A lone strip's edges are scalars, so it can branch past the work that only a run's end needs.
+    `SELF` says when the output's own row is read: ``early``, with the batch, or ``late``, at that end.
+    """
     column_tiles = tl.cdiv(row_length, COLUMNS)
     column_tile = tl.program_id(0) % column_tiles
-    strip = lanes(tl.program_id(0) // column_tiles, STRIPS, False)
+    strip = tl.program_id(0) // column_tiles
+    if STRIPS > 1:
+        strip = lanes(strip, STRIPS, False)
     column = lanes(column_tile, COLUMNS, WIDE)[None, :]
     within = column < aligned(row_length, VECTOR)
     source += column_offset(column, columns, source_columns)
@@ -96,7 +108,7 @@ def reduce_strips(
     fresh = ~inherited
     nothing = identity(tl.zeros((STRIPS, COLUMNS), pieces.dtype.element_ty), REDUCE)
     total, head = nothing, nothing
-    count, head_count = tl.zeros((STRIPS,), tl.int32), tl.zeros((STRIPS,), tl.int32)
+    count, head_count = strip * 0, strip * 0
     for step in range(0, span, BATCH):
         # Every load of a batch goes out before any is used; the compiler will not move one past a store.
         following, values, starts = (), (), ()
@@ -104,34 +116,48 @@ def reduce_strips(
         for ahead in tl.static_range(BATCH):
             following += (edge_at(edges, first + step + BATCH + ahead, updates, targets),)
             key = key_of(batch[ahead])
-            wanted = (key < targets)[:, None] & within
+            wanted = by_strip(key < targets) & within
             row = row_offset(batch[ahead].to(tl.int32), update_shape, update_strides, WIDE, VECTOR)
-            values += (tl.load(source + row[:, None], mask=wanted, eviction_policy="evict_first"),)
-            if SELF:
+            values += (tl.load(source + by_strip(row), mask=wanted, eviction_policy="evict_first"),)
+            if SELF == "early":
                 if ahead > 0:
                     opens = key != key_of(batch[ahead - 1])
-                own = out + row_offset(key, target_shape, target_strides, WIDE, VECTOR)[:, None]
-                starts += (tl.load(own, mask=wanted & opens[:, None]),)
+                own = out + by_strip(row_offset(key, target_shape, target_strides, WIDE, VECTOR))
+                starts += (tl.load(own, mask=wanted & by_strip(opens)),)
         batch += following
         for ahead in tl.static_range(BATCH):
             key = key_of(batch[ahead])
-            total = tl.where(fresh[:, None], widen(starts[ahead]) if SELF else nothing, total)
+            if SELF == "early":
+                total = tl.where(by_strip(fresh), widen(starts[ahead]), total)
             total = combine(total, scaled(values[ahead], alpha), REDUCE)
-            count = tl.where(fresh, 1 + SELF, count + 1)
-            head = tl.where(inherited[:, None], total, head)
-            head_count += inherited.to(tl.int32)
+            count = tl.where(fresh, 1 + (SELF is not None), count + 1)
             fresh = key_of(batch[ahead + 1]) != key
-            target = out + row_offset(key, target_shape, target_strides, WIDE, VECTOR)[:, None]
-            result = finished(total, count[:, None], out.dtype.element_ty, REDUCE)
-            tl.store(target, result, mask=((key < targets) & fresh & ~inherited)[:, None] & within)
-            inherited &= ~fresh
+            if STRIPS > 1 or fresh:
+                head = tl.where(by_strip(inherited), total, head)
+                head_count = tl.where(inherited, count, head_count)
+                target = out + by_strip(row_offset(key, target_shape, target_strides, WIDE, VECTOR))
+                ends = by_strip((key < targets) & fresh & ~inherited) & within
+                whole = combine(widen(tl.load(target, mask=ends)), total, REDUCE) if SELF == "late" else total
+                tl.store(target, finished(whole, by_strip(count), out.dtype.element_ty, REDUCE), mask=ends)
+                inherited &= ~fresh
+                if SELF != "early":
+                    total = tl.where(by_strip(fresh), nothing, total)
         batch = following
 
-    tail_key = tl.where(~fresh & ~inherited & (key < targets), key, -1)
+    # Keys are read again, or Triton would repeat the loop's loads for the layout of each store below.
+    last_key = key_of(edge_at(edges, first + span - 1, updates, targets))
+    goes_on = (last_key == key_of(edge_at(edges, first + span, updates, targets))) & (last_key < targets)
+    unbroken = goes_on & (last_key == head_key)
+    head = tl.where(by_strip(unbroken), total, head)
+    head_count = tl.where(unbroken, count, head_count)
+    tail_key = tl.where(goes_on & ~unbroken, last_key, -1)
+    if SELF == "late":
+        own_row = out + by_strip(row_offset(last_key, target_shape, target_strides, WIDE, VECTOR))
+        total = combine(widen(tl.load(own_row, mask=by_strip(tail_key >= 0) & within)), total, REDUCE)
     pitch = aligned(pitch, VECTOR)
-    piece = pieces + strip[:, None] * pitch + column
-    tl.store(piece, head, mask=(head_key >= 0)[:, None] & (column < pitch))
-    tl.store(piece + strips * pitch, total, mask=(tail_key >= 0)[:, None] & (column < pitch))
+    piece = pieces + by_strip(strip) * pitch + column
+    tl.store(piece, head, mask=by_strip(head_key >= 0) & (column < pitch))
+    tl.store(piece + strips * pitch, total, mask=by_strip(tail_key >= 0) & (column < pitch))
     keeper = (strip < strips) & (column_tile == 0)
     tl.store(piece_keys + strip, head_key, mask=keeper)
     tl.store(piece_keys + strips + strip, tail_key, mask=keeper)

@@ -1,10 +1,13 @@
 """Truth, with narrow elements tested several at a time inside 32-bit words."""
 
+# Triton unrolls the loops in which tuples grow, which mypy cannot follow.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
 from gems_core.plugin.language import lanes, widen
-from gems_cuda.kernels.addressing import locate, spread
+from gems_cuda.kernels.addressing import locate, spread, turned
 
 
 @triton.jit
@@ -119,14 +122,53 @@ def truth_unaligned(
 
 
 @triton.jit
+def truth_narrow(
+    out, source, rows, length, out_step, MAGNITUDE: tl.constexpr, LOW: tl.constexpr, EVERY: tl.constexpr,
+    WIDE: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, WORDS: tl.constexpr,
+):  # fmt: skip
+    """Dense rows that lie within `WORDS` aligned words. Rows that are `ROWS` apart lie alike in theirs."""
+    WIDTH: tl.constexpr = source.dtype.element_ty.primitive_bitwidth // 8
+    tile = tl.program_id(0)
+    if tile > 0 and tile < (rows - 2) // (ROWS * STEPS):
+        row = lanes(tile * STEPS, ROWS, WIDE)
+        start = (source + row * length).to(tl.int64)
+        words = (start >> 2 << 2).to(tl.pointer_type(tl.int32))
+        begin = (start.to(tl.int32) & 3) * 8
+        last = begin + length * (8 * WIDTH) - 1
+        found = (tl.zeros((ROWS,), tl.int32),) * STEPS
+        for word in tl.static_range(WORDS):
+            own = tl.where(last < 32 * word, 0, ~(-2 << tl.minimum(tl.maximum(last - 32 * word, 0), 31)))
+            if word == 0:
+                own &= -1 << begin
+            place, so_far = words + tl.minimum(word, last >> 5), ()
+            for step in tl.static_range(STEPS):
+                bits = tl.load(place + length * (step * ROWS * WIDTH // 4))
+                so_far += (found[step] | deciding(bits, MAGNITUDE, LOW, EVERY) & own,)
+            found = so_far
+        for step in tl.static_range(STEPS):
+            answer(out + (row + step * ROWS) * out_step, found[step] != 0, None, EVERY, False)
+    else:
+        # The words at the tensor's two ends may hold bytes that are not its own.
+        any_row = lanes(tile, ROWS * STEPS, WIDE)
+        decided = tl.zeros((ROWS * STEPS,), tl.int1)
+        for column in range(length):
+            element = tl.load(source + any_row * length + column, mask=any_row < rows, other=0)
+            decided |= ((widen(element) & MAGNITUDE) == 0) == EVERY
+        answer(out + any_row * out_step, decided, any_row < rows, EVERY, False)
+
+
+@triton.jit
 def truth_across(
-    out, source, rows, length, span, out_step, kept, kept_magics, kept_shifts, reduced, magics, shifts,
-    out_strides, kept_strides, reduced_strides,
+    out, source, rows, length, span, out_step, period, kept, kept_magics, kept_shifts, reduced,
+    magics, shifts, out_strides, kept_strides, reduced_strides,
     MAGNITUDE: tl.constexpr, LOW: tl.constexpr, EVERY: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr, VECTOR: tl.constexpr,
     PACKED: tl.constexpr,
 ):  # fmt: skip
-    """Vectors run along the kept axes, `PACKED` elements to a word. A tile is `STEPS` loads of `COLUMNS`."""
+    """Vectors run along the kept axes, `PACKED` elements to a word. A tile is `STEPS` loads of `COLUMNS`.
+
+    With a `period`, there is one kept axis, and places on it that are so far apart share their answer.
+    """
     row_tile = tl.program_id(0) % tl.cdiv(rows, ROWS)
     first_tile = tl.program_id(0) // tl.cdiv(rows, ROWS) * span
     cell = tl.arange(0, COLUMNS * ROWS)[:, None]
@@ -147,4 +189,8 @@ def truth_across(
     BITS: tl.constexpr = 32 // PACKED
     for element in tl.static_range(PACKED):
         own = (by_column << (32 - BITS * (element + 1))) >> (32 - BITS)
-        answer(target + element * out_step, tl.max(own, axis=0) != 0, row < rows, EVERY, SPLIT)
+        place = target + element * out_step
+        if period is not None:
+            lane = tl.arange(0, VECTOR)[None, :] * PACKED + element
+            place = out + turned(row * (VECTOR * PACKED) % period, lane, period) * out_step
+        answer(place, tl.max(own, axis=0) != 0, row < rows, EVERY, SPLIT)

@@ -1,16 +1,18 @@
 """The planners. Each problem's kernels are asked in order, and the last takes whatever is left."""
 
 from gems_core.plugin import Copy, Gather, Kernel, Scatter, Truth
-from gems_cuda.plans import copies, elementwise, gathers, onehot, segments, truths
+from gems_cuda.plans import copies, elementwise, gathers, lines, onehot, segments, truths
 
 KERNELS = (
     Kernel(copies.TRANSPOSE, Copy, copies.plan_transpose, space=copies.transpose_space),
     Kernel("cuda.copy", Copy, copies.plan_stream, space=copies.stream_space),
     Kernel(gathers.STAGED, Gather, gathers.plan_staged, space=gathers.staged_space),
+    Kernel(lines.GATHER, Gather, lines.plan_gather, space=lines.space),
     Kernel("cuda.gather", Gather, gathers.plan_direct, space=gathers.direct_space),
     Kernel("cuda.truth", Truth, truths.plan, space=truths.space),
-    Kernel("cuda.scatter_store", Scatter, elementwise.plan_stores, space=elementwise.space),
     Kernel(onehot.NAME, Scatter, onehot.plan, space=onehot.space),
+    Kernel(lines.SCATTER, Scatter, lines.plan_scatter, space=lines.space),
+    Kernel("cuda.scatter_store", Scatter, elementwise.plan_stores, space=elementwise.space),
     Kernel(elementwise.ATOMIC, Scatter, elementwise.plan_atomics, space=elementwise.space),
     Kernel("cuda.scatter_segments", Scatter, segments.plan, space=segments.space),
 )

@@ -27,6 +27,7 @@ from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
 
 TRANSPOSE = "cuda.transpose"
 _WORD = 4
+_SHORT_VECTOR = 4
 _LEAST_TRANSPOSED_SIDE = 16
 
 Move = TypeVar("Move", Copy, Gather)
@@ -68,26 +69,34 @@ def stream(
     return (ceil_div(total, block),), args, warps
 
 
-def is_ragged(problem: Copy | Gather, hardware: Hardware, *stretches: int) -> bool:
-    """Whether vectors should straddle the rows. Each unbroken stretch of a row must hold a vector."""
-    vector = VECTOR_BYTES // problem.width
-    return (
-        problem.shape[-1] % vector != 0
-        and min(stretches) >= vector > 2
+def ragged_vector(problem: Copy | Gather, hardware: Hardware, *stretches: int) -> int | None:
+    """The length of vectors that should straddle the rows. None may span three of a row's `stretches`."""
+    full = VECTOR_BYTES // problem.width
+    vector = full if full <= min(stretches) + 1 else _SHORT_VECTOR
+    suits = (
+        problem.shape[-1] % full != 0
+        and _SHORT_VECTOR <= vector <= min(full, min(stretches) + 1)
         and is_contiguous(problem.shape, problem.out.strides)
         and tiling.fills_the_chip(problem.elements, hardware)
     )
+    return vector if suits else None
 
 
 def ragged_stream(
-    problem: Copy | Gather, config: Config, policy: str
+    problem: Copy | Gather, vector: int, config: Config, policy: str
 ) -> tuple[tuple[int], dict[str, Any], int]:
     """As `stream`, for the kernels whose vectors straddle rows."""
     _, args, warps = stream(problem, 1, config, policy)
-    vector, block = VECTOR_BYTES // problem.width, warps * WARP * config.get("unroll", 2)
+    block = warps * WARP * config.get("unroll", 2) * (VECTOR_BYTES // (problem.width * vector))
     for unused in ("total", "source_step", "out_strides", "DENSE"):
         del args[unused]
-    args |= {"elements": problem.elements, "BLOCK": block, "VECTOR": vector}
+    step = problem.source.strides[-1]
+    args |= {
+        "elements": problem.elements,
+        "step": None if step == 1 else step,
+        "BLOCK": block,
+        "VECTOR": vector,
+    }
     return (ceil_div(problem.elements, block * vector),), args, warps
 
 
@@ -95,8 +104,9 @@ def plan_stream(problem: Copy, hardware: Hardware, config: Config) -> Plan:
     problem, mirror = _mirrored_words(widened(problem, hardware))
     width, mask, turn = problem.width, problem.mask, problem.shifts[-1]
     plain = not (mask or mirror or problem.rotation)
-    if plain and is_ragged(problem, hardware, turn or problem.shape[-1], problem.shape[-1] - turn):
-        grid, args, warps = ragged_stream(problem, config, policy="")
+    stretches = turn or problem.shape[-1], problem.shape[-1] - turn
+    if plain and (ragged := ragged_vector(problem, hardware, *stretches)):
+        grid, args, warps = ragged_stream(problem, ragged, config, policy="")
         args |= {"start": problem.start, "turns": problem.shifts if any(problem.shifts) else ()}
         return Plan([Launch(copies.copy_ragged, grid, args, {"num_warps": warps})])
     vector = tiling.whole_vector(width, problem.shape[-1], problem.out.run_divisor(width), problem.rotation)

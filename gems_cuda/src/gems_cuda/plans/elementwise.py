@@ -214,7 +214,7 @@ def _scatter(
     source = Layout(_picked(problem.source.strides, order), problem.source.alignment)
     # Extremes stay scalar: there is no vector atomic for them, and neighbouring lanes coalesce.
     extreme = atomic and problem.reduce in ("amax", "amin")
-    vectorised = order[-1] > axis and to.tally is None and not extreme
+    vectorised = order[-1] > axis and not extreme
     vector = (
         tiling.whole_vector(width, shape[-1], out.run_divisor(width, to.strides[axis])) if vectorised else 1
     )
@@ -240,14 +240,16 @@ def _scatter(
         "source_strides": tiling.vector_strides(source.strides, vector),
         "index_strides": _picked(problem.index.strides, order),
         "count_strides": over_updates(_count_strides(problem)) if counts else (),
-        "column_strides": _picked(column_strides, order) if counts or to.tally else (),
+        "column_strides": tiling.vector_strides(_picked(column_strides, order), vector)
+        if counts or to.tally
+        else (),
         "tally": to.tally,
         "cells": problem.targets * problem.row_length if to.copies > 1 else 0,
         "COPIES": to.copies,
         "REDUCE": problem.reduce,
         "ATOMIC": atomic,
         "SELF": not atomic and problem.include_self and problem.reduce != "assign",
-        "SOURCE": tiling.access(source, problem.width, vector),
+        "SOURCE": "each" if to.tally else tiling.access(source, problem.width, vector),
         "WRAP": problem.wrap_negative,
         "WIDE": problem.wide,
         "BLOCK": block,

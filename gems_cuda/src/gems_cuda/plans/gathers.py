@@ -20,7 +20,7 @@ from gems_core.plugin import (
 )
 from gems_cuda.kernels import gathers
 from gems_cuda.plans import tiling
-from gems_cuda.plans.copies import is_ragged, ragged_stream, stream, widened
+from gems_cuda.plans.copies import ragged_stream, ragged_vector, stream, widened
 from gems_cuda.plans.tiling import VECTOR_BYTES, Space
 
 STAGED = "cuda.gather_staged"
@@ -52,8 +52,8 @@ def plan_direct(problem: Gather, hardware: Hardware, config: Config) -> Plan:
     }
     # The output is written once, whereas the source's rows may be wanted again.
     policy = "evict_first" if by_rows and problem.shape[-1] * width >= _LEAST_LINE_BYTES else ""
-    if by_rows and is_ragged(problem, hardware, problem.shape[-1]):
-        grid, args, warps = ragged_stream(problem, config, policy)
+    if by_rows and (ragged := ragged_vector(problem, hardware, problem.shape[-1])):
+        grid, args, warps = ragged_stream(problem, ragged, config, policy)
         args |= {**indexing, "index_strides": problem.index.strides}
         return Plan([Launch(gathers.gather_ragged, grid, args, tiling.checked_options(hardware, warps))])
 
@@ -146,9 +146,9 @@ def plan_staged(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
     else:
         picks = min(taken, count.size)
         lanes = min(staged // extent, taken // picks, lane.size)
-    dense_enough = (
-        picks * _MOST_STAGED_PER_TAKEN >= extent and picks * lanes * _MOST_STAGED_PER_TAKEN >= taken
-    )
+    # A long line with an index of its own would be staged several times over, where `lines` holds it once.
+    most_staged = _MOST_STAGED_PER_TAKEN if across or repeat.size > 1 or count.size <= taken else 1
+    dense_enough = picks * most_staged >= extent and picks * lanes * _MOST_STAGED_PER_TAKEN >= taken
     if not (
         (dense_enough and tiling.fills_the_chip(problem.elements, hardware))
         or tiling.asked_for(STAGED, config)

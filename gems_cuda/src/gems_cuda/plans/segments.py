@@ -31,6 +31,7 @@ _MOST_SPREAD = 8
 _MOST_TARGETS_PER_UPDATE = 16
 _LEAST_SPAN = 8
 _SHORT_RUN = 16
+_LEAST_LONE_BYTES = 256
 _LEAST_ELEMENTS_PER_UNIT = 2**15
 
 
@@ -134,14 +135,23 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
     columns = min(next_power_of_2(length), WARP * min(VECTOR_BYTES // width, 8))
     if not tiling.fills_the_chip(problem.elements, hardware):
         vector, columns = 1, WARP
-    # Deep batches hide the most latency, until their registers crowd out other strips.
-    batch, threads = (4, 2048) if vector == 1 else (2 if problem.include_self else 8, 1024)
-    warps, batch = config.get("warps", 1), config.get("batch", batch)
-    per_thread = max(vector, min(VECTOR_BYTES // width, 4, max(columns // WARP, 1)))
+    combines_own = problem.include_self and problem.reduce != "assign"
+    warps, per_thread = (
+        config.get("warps", 1),
+        max(vector, min(VECTOR_BYTES // width, 4, max(columns // WARP, 1))),
+    )
+    if vector == 1 or (columns * width >= _LEAST_LONE_BYTES and not combines_own):
+        per_thread = max(columns // WARP, 1)
+        vector = min(vector, per_thread)
     strips_per_program = max(warps * WARP * per_thread // columns, 1)
+    # Reading the output's row late spares registers, which only lone elements run short of.
+    own_row = ("late" if vector == 1 and strips_per_program == 1 else "early") if combines_own else None
+    # Deep batches hide the most latency, until a thread needs over 64 registers and strips must queue.
+    crowded = own_row == "early" or (vector == 1 and per_thread > 4)
+    batch = config.get("batch", 2 if crowded else 8 if vector > 1 and strips_per_program > 1 else 4)
 
     # As many strips as keep the chip busy, and no more: each may leave two pieces to join.
-    lanes = hardware.compute_units * config.get("threads", threads) * per_thread
+    lanes = hardware.compute_units * config.get("threads", 1024) * per_thread
     span = max(ceil_div(problem.updates, max(lanes // (ceil_div(length, columns) * columns), 1)), _LEAST_SPAN)
     span = ceil_div(span, batch) * batch
     strips, pitch = ceil_div(problem.updates, span), ceil_div(length, 4) * 4
@@ -171,7 +181,7 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
         "update_shape": _by_group(problem, problem.groups, problem.count),
         "update_strides": _by_group(problem, source_groups, source_step),
         "source_columns": () if runs[1] else source_columns,
-        "SELF": problem.include_self and problem.reduce != "assign",
+        "SELF": own_row,
         "STRIPS": strips_per_program,
         "COLUMNS": columns,
         "VECTOR": vector,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ _WORD = 4
 _LINE_BYTES = 128
 _SHORT_ROW = 16
 _LEAST_UNALIGNED_BYTES = 96
+_MOST_NARROW_BYTES = 17
 _PRESUME_BLOCK = 1024
 
 
@@ -78,7 +79,60 @@ class _Method:
 
 
 def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan:
-    large = tiling.fills_the_chip(problem.elements, hardware)
+    large, width = tiling.fills_the_chip(problem.elements, hardware), problem.width
+    if large and len(problem.shape) == 2:
+        strides, row_bytes = problem.source.strides, problem.length * width
+        in_words = math.gcd(row_bytes, problem.source.alignment) >= _WORD
+        if strides == (problem.length, 1) and width < _WORD and 1 < problem.length and not in_words:
+            if row_bytes <= _MOST_NARROW_BYTES:
+                return Plan([_narrow(problem, config)])
+        fold = VECTOR_BYTES // math.gcd(problem.rows * width, VECTOR_BYTES)
+        roomy = problem.rows >= WARP and problem.length >= fold * _SHORT_ROW
+        if strides == (1, problem.rows) and fold > 1 and roomy and problem.source.alignment >= VECTOR_BYTES:
+            return Plan(_folded(problem, fold, hardware, config))
+    reduction = _reduction(problem, large, hardware, config)
+    return Plan([_presume(problem), reduction] if reduction.racy else [reduction])
+
+
+def _narrow(problem: Truth, config: Config) -> Launch:
+    warps, steps = config.get("warps", 4), config.get("unroll", 4) * 2
+    args = {
+        "out": Pointer("out", torch.int8),
+        "source": Pointer("source", word_dtype(problem.width)),
+        "rows": problem.rows,
+        "length": problem.length,
+        "out_step": problem.out.strides[0],
+        **_masks(problem, _WORD // problem.width),
+        "EVERY": problem.every,
+        "WIDE": problem.wide,
+        "ROWS": warps * WARP,
+        "STEPS": steps,
+        "WORDS": ceil_div((problem.length - 1) * problem.width, _WORD) + 1,
+    }
+    programs = ceil_div(problem.rows, warps * WARP * steps)
+    return Launch(truths.truth_narrow, (programs,), args, {"num_warps": warps})
+
+
+def _folded(problem: Truth, fold: int, hardware: Hardware, config: Config) -> list[Launch]:
+    """Columns of a dense matrix: `fold` lines side by side are whole vectors. The last few lines go first."""
+    columns, lines = problem.rows, problem.length
+    last = _reduction(replace(problem, reduced=(_SHORT_ROW,)), False, hardware, {})
+    start = Pointer("source", word_dtype(problem.width), (lines - _SHORT_ROW) * columns)
+    source = Layout((1, columns * fold), problem.source.alignment)
+    rest = _reduction(
+        replace(problem, kept=(columns * fold,), reduced=(lines // fold,), source=source),
+        True,
+        hardware,
+        config,
+    )
+    return [
+        replace(last, args={**last.args, "source": start}),
+        replace(rest, args={**rest.args, "period": columns, "SPLIT": True}, racy=True),
+    ]
+
+
+def _reduction(problem: Truth, large: bool, hardware: Hardware, config: Config) -> Launch:
+    """It is racy if programs share rows, and the output must then hold the undecided answer."""
     kept, reduced = problem.kept_strides, problem.reduced_strides
     warps, unroll = config.get("warps", 4), config.get("unroll", 4)
     words = _words(problem, problem.reduced[-1], reduced, kept, large)
@@ -104,8 +158,7 @@ def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan:
         "WIDE": problem.wide,
         **method.args,
     }
-    reduction = Launch(method.kernel, (method.row_tiles * parts,), args, {"num_warps": warps}, racy=parts > 1)
-    return Plan([_presume(problem), reduction] if parts > 1 else [reduction])
+    return Launch(method.kernel, (method.row_tiles * parts,), args, {"num_warps": warps}, racy=parts > 1)
 
 
 def _in_words(problem: Truth, words: _Words, across: bool) -> dict[str, Any]:
@@ -174,6 +227,7 @@ def _across(problem: Truth, threads: int, unroll: int, large: bool, units: int, 
         columns, steps = max(threads // rows, 1), unroll * (4 if vector_bytes < _WORD else 2)
     args |= {
         "out_step": problem.out.strides[-1],
+        "period": None,
         "ROWS": rows,
         "COLUMNS": columns,
         "STEPS": steps,

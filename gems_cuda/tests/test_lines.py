@@ -1,0 +1,97 @@
+"""The kernels that hold a line in shared memory, asked for by name so that small calls reach them."""
+
+import math
+import random
+from functools import partial
+
+import pytest
+import torch
+
+import gems_core as gems
+
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+pytestmark = [
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)]),
+    pytest.mark.filterwarnings("ignore:index_reduce"),
+]
+
+T = torch.Tensor
+
+# Each gives a method and its arguments after the lines and the axis. Only assignments need distinct indices.
+SCATTERS = {
+    "scatter": lambda each, shared, new: (T.scatter_, each, new),
+    "scatter a number": lambda each, shared, new: (T.scatter_, each // 2, 3),
+    "add a number": lambda each, shared, new: (T.scatter_add_, each // 2, new[..., :1].expand_as(new)),
+    "scatter_add": lambda each, shared, new: (T.scatter_add_, (each // 3).int(), new),
+    "amax": lambda each, shared, new: (T.scatter_reduce_, each // 3, new, "amax"),
+    "index_add": lambda each, shared, new: (partial(T.index_add_, alpha=3), shared // 2, new),
+    "index_copy": lambda each, shared, new: (T.index_copy_, shared, new),
+    "index_fill": lambda each, shared, new: (T.index_fill_, -1 - shared, 5),
+    "amin": lambda each, shared, new: (T.index_reduce_, shared // 2, new, "amin"),
+}
+
+
+def placed(value, device):
+    """A copy with the same strides and offset."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    memory = value.as_strided((value.untyped_storage().nbytes() // value.element_size(),), (1,), 0)
+    return memory.to(device, copy=True).as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def run(kernel, device, function, *args):
+    args = [placed(arg, device) for arg in args]
+    with gems.use("cuda", simulate=device == "cpu"), gems.record() as log:
+        result = gems.prepare(function, *args, config={"kernel": kernel})(*args)
+    assert [call.kernel for call in log.calls] == [kernel]
+    return result.cpu()
+
+
+def lines(seed, dtype):
+    """Whole numbers in lines with gaps between them, distinct places in each, and their updates."""
+    torch.manual_seed(seed)
+    choose = random.Random(seed).choice
+    outer, extent = choose([(3,), (2, 3)]), choose([5, 129, 700, 1025])
+    count = choose([2, extent // 2, extent])
+    x = torch.randint(-9, 9, (*outer, extent + 3)).to(dtype)[..., 1:-2]
+    each = torch.rand(*outer, extent).argsort(-1)[..., :count]
+    return x, each, torch.randperm(extent)[:count], torch.randint(-3, 4, (*outer, count)).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.bfloat16, torch.int32, torch.float32])
+@pytest.mark.parametrize("name", SCATTERS)
+def test_scatters_agree_with_stock(name, dtype, device):
+    x, *rest = lines(list(SCATTERS).index(name) * 7 + dtype.itemsize, dtype)
+    function, *args = SCATTERS[name](*rest)
+    assert torch.equal(
+        run("cuda.scatter_lines", device, function, x, -1, *args), function(x.clone(), -1, *args)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32])
+@pytest.mark.parametrize("seed", range(3))
+def test_gathers_agree_with_stock(seed, dtype, device):
+    x, each, shared, _ = lines(seed, dtype)
+    assert torch.equal(run("cuda.gather_lines", device, torch.gather, x, -1, each), x.gather(-1, each))
+    assert torch.equal(run("cuda.gather_lines", device, torch.index_select, x, -1, shared), x[..., shared])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("how", "own"), [("sum", True), ("amax", True), ("amax", False), ("amin", False)])
+def test_special_values(how, own, dtype, device):
+    x = torch.tensor([[-0.0, -0.0, 7.0, 7.0, 7.0, math.nan, math.nan, -0.0]] * 2, dtype=dtype)
+    index = torch.tensor([[1, 2, 3, 4, 4, 5]] * 2)
+    new = torch.tensor([[-0.0, -math.inf, math.inf, -math.nan, 1.0, 2.0]] * 2, dtype=dtype)
+    function = partial(T.scatter_reduce_, reduce=how, include_self=own)
+    result, expected = (
+        run("cuda.scatter_lines", device, function, x, 1, index, new),
+        function(x, 1, index, new),
+    )
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+    assert result[:, [0, 1, 7]].signbit().all()
+
+
+def test_a_16_bit_sum_does_not_saturate(device):
+    x, ones = torch.zeros(2, 4, dtype=torch.bfloat16), torch.ones(2, 1024, dtype=torch.bfloat16)
+    result = run("cuda.scatter_lines", device, T.scatter_add_, x, 1, ones.long(), ones)
+    assert result.tolist() == [[0, 1024, 0, 0]] * 2
