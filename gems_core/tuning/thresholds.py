@@ -11,7 +11,6 @@ from gems_core.bench import workloads
 from gems_core.bench.oracle import Oracle
 from gems_core.bench.timing import Device
 from gems_core.dispatch import overrides
-from gems_core.dispatch.gate import library
 from gems_core.dispatch.router import Router
 from gems_core.dispatch.tables import Table
 from gems_core.dispatch.target import Target
@@ -47,7 +46,6 @@ class Threshold:
 def measure(operator: str, target: Target, table: Table, device: Device) -> Threshold:
     """Climb until the kernels keep up with stock on two rungs in a row."""
     found = Threshold(operator)
-    library.absence()  # A threshold holds for calls that take the gate, if there is one.
     # Both go through the override, as a program's call does on either side of the threshold.
     passing = router_for(target, replace(table, stock_wins_below={operator: 2**63}), "fastest")
     serving = router_for(target, table)

@@ -20,7 +20,7 @@ from gems_core.dispatch.direct import Captured, capture
 from gems_core.dispatch.planning import lower
 from gems_core.dispatch.router import Router
 from gems_core.dispatch.routes import Declined
-from gems_core.dispatch.settings import Policy, gate_allowed
+from gems_core.dispatch.settings import Policy
 from gems_core.dispatch.stock import call_stock, deterministic_mode
 from gems_core.dispatch.tables import Table
 from gems_core.dispatch.target import Target
@@ -30,9 +30,12 @@ from gems_core.tuning.recorded import RecordedCall
 from gems_core.tuning.synthesis import synthesise
 
 
+# Without the gate, or thresholds would sink to where planning a new shape costs more than it saves.
+_POLICY = Policy(frozenset(), "error", routing=None, verify=0.0, check_indices=False, gated=False)
+
+
 def router_for(target: Target, table: Table, routing: str = "always") -> Router:
-    policy = Policy(frozenset(), "error", routing=None, verify=0.0, check_indices=False, gated=gate_allowed())
-    return Router(replace(target, trial_table=table), policy, routing)
+    return Router(replace(target, trial_table=table), _POLICY, routing)
 
 
 @dataclass(frozen=True)
