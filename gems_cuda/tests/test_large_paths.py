@@ -15,6 +15,8 @@ import gems_core as gems
 from gems_core.dispatch import router
 from gems_core.plugin import Hardware
 
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+
 bf16, f16, f32, f64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 i8, i16, i32, i64 = torch.int8, torch.int16, torch.int32, torch.int64
 CASES = {}
@@ -144,10 +146,10 @@ def add_truths(dtype, offset):
                 shape = (t.many(shape[0]), *shape[1:])
                 length = math.prod(shape) // torch.empty(shape, device="meta").sum(dim).numel()
                 x = t.rare(dtype, 0.7 / length, *shape, offset=offset)
-                return (
-                    t.placed((x == 0).to(dtype), offset) if every else x.neg_() if dtype.is_signed else x,
-                    dim,
-                )
+                x = t.placed((x == 0).to(dtype), offset) if every else x
+                if dtype.is_floating_point:
+                    x.masked_fill_((x == 0) & t.values(torch.bool, *shape), -0.0)
+                return x, dim
 
             case(
                 f"truth_{name}-{every}-{dtype}-{offset}",
@@ -247,6 +249,16 @@ for dtype, extent, count in ((f32, 1531, 5003), (bf16, 300, 700), (i16, 9001, 30
 add_lines(f16, "amax", True, 4096, 2048)
 add_lines(i8, "sum", True, 100, 3000)
 add_lines(i8, "assign", True, 128_256, 128_256)
+case(
+    "a_product_starts_from_the_outputs_own_value",
+    "cuda.scatter_segments",
+    lambda x, index, source: x.index_reduce_(0, index, source, "prod"),
+    lambda t: (
+        t.values(f32, t.many(200), 33) * 0,
+        t.placed(torch.arange(t.many(400)) // 2, 0),
+        t.values(f32, t.many(400), 33) * 1e30,
+    ),
+)
 add_products(bf16, 136, 200, swapped=False, special=1.0)
 add_products(f16, 75, 141, swapped=True, special=1.0)
 add_products(bf16, 64, 64, swapped=False, special=math.inf)

@@ -46,3 +46,29 @@ def test_around_two_to_the_31_on_the_gpu(name, size):
         result = CALLS[name](x)
     assert torch.equal(result, CALLS[name](x))
     assert [call.kernel.split(".")[0] for call in log.calls] == ["cuda"]
+
+
+PAST_THE_LIMIT = {
+    "narrow rows": ("cuda.truth", lambda x, picks: x.view(-1, 3).any(1)),
+    "odd columns": ("cuda.truth", lambda x, picks: x.all(0)),
+    "pixels": ("cuda.copy", lambda x, picks: x.view(-1, 4369, 3).flip(1)),
+    "picks along lines": ("cuda.gather_lines", lambda x, picks: x.index_select(1, picks)),
+    "writes along lines": ("cuda.copy+cuda.scatter_lines", lambda x, picks: x.index_fill(1, picks, 7)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("rows", [2**15 - 2**8, 2**15 + 8])
+@pytest.mark.parametrize("name", PAST_THE_LIMIT)
+def test_odd_widths_on_either_side_of_the_limit(name, rows):
+    kernel, call = PAST_THE_LIMIT[name]
+    x = torch.randint(
+        1 if name == "odd columns" else -1, 3, (rows, 2**16 - 1), dtype=torch.int8, device="cuda"
+    )
+    x[-1, ::5] = x[-20, ::7] = 0
+    picks = torch.randperm(2**16 - 1, device="cuda")[:40_000]
+    with gems.use("cuda", routing="always"), gems.record() as log:
+        result = call(x, picks)
+    assert [made.kernel for made in log.calls] == [kernel]
+    assert torch.equal(result, call(x, picks))

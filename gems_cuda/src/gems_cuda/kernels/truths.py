@@ -29,6 +29,12 @@ def deciding(word, MAGNITUDE: tl.constexpr, LOW: tl.constexpr, EVERY: tl.constex
 
 
 @triton.jit
+def decides(element, MAGNITUDE: tl.constexpr, EVERY: tl.constexpr):
+    """`deciding` for one element, under a mask that is packed for a word and so covers its widened sign."""
+    return ((widen(element) & MAGNITUDE).to(element.dtype) == 0) == EVERY
+
+
+@triton.jit
 def answer(target, decided, live, EVERY: tl.constexpr, SPLIT: tl.constexpr):
     """With `SPLIT` the output already holds the undecided answer, and all writers agree."""
     if SPLIT:
@@ -117,7 +123,7 @@ def truth_unaligned(
         column = lanes(tile, 1, WIDE) * COLUMNS + cell % COLUMNS
         column = tl.minimum(column, vectors.to(column.dtype) - 1)
         found |= deciding(tl.load(words + column * 4, eviction_policy="evict_first"), MAGNITUDE, LOW, EVERY)
-    at_ends = tl.max((((widen(ends) & MAGNITUDE) == 0) == EVERY).to(tl.int32), axis=1) != 0
+    at_ends = tl.max(decides(ends, MAGNITUDE, EVERY).to(tl.int32), axis=1) != 0
     answer(target, any_by_row(found, ROWS) | at_ends, row < rows, EVERY, SPLIT)
 
 
@@ -153,7 +159,7 @@ def truth_narrow(
         decided = tl.zeros((ROWS * STEPS,), tl.int1)
         for column in range(length):
             element = tl.load(source + any_row * length + column, mask=any_row < rows, other=0)
-            decided |= ((widen(element) & MAGNITUDE) == 0) == EVERY
+            decided |= decides(element, MAGNITUDE, EVERY)
         answer(out + any_row * out_step, decided, any_row < rows, EVERY, False)
 
 

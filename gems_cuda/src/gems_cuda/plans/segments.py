@@ -145,7 +145,9 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
         vector = min(vector, per_thread)
     strips_per_program = max(warps * WARP * per_thread // columns, 1)
     # Reading the output's row late spares registers, which only lone elements run short of.
-    own_row = ("late" if vector == 1 and strips_per_program == 1 else "early") if combines_own else None
+    # A product starts from it all the same, since a zero there must not meet an overflow.
+    late = vector == 1 and strips_per_program == 1 and problem.reduce != "prod"
+    own_row = ("late" if late else "early") if combines_own else None
     # Deep batches hide the most latency, until a thread needs over 64 registers and strips must queue.
     crowded = own_row == "early" or (vector == 1 and per_thread > 4)
     batch = config.get("batch", 2 if crowded else 8 if vector > 1 and strips_per_program > 1 else 4)
