@@ -18,9 +18,9 @@ def unregister(library: torch.library.Library) -> None:
     getattr(library, "_destroy", lambda: None)()
 
 
-def registrations(name: str) -> str:
-    """A text that changes whenever a kernel is added to an overload, or removed."""
-    return str(torch._C._dispatch_dump(name))
+def registrations(name: str, key: str) -> list[str]:
+    """A line for each kernel that an overload has at exactly this dispatch key."""
+    return [line for line in torch._C._dispatch_dump(name).splitlines() if line.startswith(key)]
 
 
 def overload_name(function: Any) -> str:

@@ -61,11 +61,11 @@ class _Override:
         self._library.impl(overload.name, kernel, key, allow_override=True)
         if self.gate:
             self.gate.register()
-        self._registrations = None if gates else registrations(overload.qualified_name)
+        self._registrations = None if gates else registrations(overload.qualified_name, key)
 
     def awaits_gate(self) -> bool:
         """A kernel that someone has registered over this one may hold on to it, so it must then stay."""
-        return self._registrations == registrations(self.overload.qualified_name)
+        return self._registrations == registrations(self.overload.qualified_name, self.key)
 
     def attach(self, router: Router | None) -> None:
         self.router, self.unchecked_below = router, 0

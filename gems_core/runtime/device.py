@@ -23,6 +23,8 @@ Step = Callable[[Sequence[torch.Tensor], Sequence[int]], None]
 _BANNER = re.compile(r"/*-{3,}(\[\w+\])+-{3,}")
 
 _refused: dict[tuple[Any, ...], str] = {}
+_loaded: dict[int, Any] = {}
+"""Routes hold only a kernel's address, and Triton unloads a kernel that nothing refers to."""
 _started: set[tuple[Any, ...]] = set()
 
 
@@ -117,6 +119,7 @@ def _compile(launch: Resolved, device: torch.device) -> tuple[Any, triton_privat
         compiled = triton_private.compile_on_device(launch.kernel, step.grid, launch.args, step.options)
         launcher = triton_private.direct_launcher(compiled, step.grid, device.index)
         compiled_kernels.add(compiled.hash)
+        _loaded[id(compiled)] = compiled
         return launcher, triton_private.driver_kernel(compiled)
 
     if variant not in _refused:

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import gc
 import random
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -205,6 +207,38 @@ def test_the_deterministic_flag_is_part_of_the_route(driver, x):
         x.index_add(0, ROWS, x[:3])
         with stock.deterministic_mode("error"):
             assert needs_python(x.index_add, 0, ROWS, x[:3])
+
+
+def test_a_route_is_not_learnt_if_the_flag_changed_on_the_way(driver, x, monkeypatch):
+    route = Router.route
+    with gems.use("acme"), stock.deterministic_mode("error"):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Router, "route", lambda *call: torch.set_deterministic_debug_mode(0) or route(*call)
+            )
+            x.index_add(0, ROWS, x[:3])
+        torch.set_deterministic_debug_mode("error")
+        with python_entries() as entries:
+            x.index_add(0, ROWS, x[:3])
+    assert (entries, driver.launches) == (["index_add"], 0)
+
+
+def test_a_kernel_stays_loaded_though_a_route_holds_only_its_address(acme, x, monkeypatch):
+    class Compiled:
+        hash = "copy"
+
+    made = []
+
+    def compile_anew(*call):
+        made.append(weakref.ref(compiled := Compiled()))
+        return compiled
+
+    monkeypatch.setattr(triton_private, "compile_on_device", compile_anew)
+    monkeypatch.setattr(triton_private, "direct_launcher", lambda *call: lambda args: None)
+    with gems.use("acme"):
+        x.flip(0)
+        gc.collect()
+        assert [kernel() is not None for kernel in made] == [True]
 
 
 def test_overlapping_operands_get_pytorchs_error(driver, x):

@@ -1,5 +1,6 @@
 // A kernel in front of an override. It repeats what Python decided before, and leaves it every other call.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -20,6 +21,10 @@ struct Question {
   const Gate* gate;
   const Key* key;
 };
+
+// Guards every gate's routes. A fork waits for it, so that no child inherits it held.
+std::mutex routing;
+const int on_fork = pthread_atfork([] { routing.lock(); }, [] { routing.unlock(); }, [] { routing.unlock(); });
 
 thread_local Question question{};
 thread_local bool in_stock = false;
@@ -71,22 +76,23 @@ class Gate final : public c10::OperatorKernel {
   }
 
   void learn(const int64_t* words) {
-    if (question.gate != this) return;
+    // Another thread may have changed the flag between the question and Python's plan.
+    if (question.gate != this || question.key->front() != at::globalContext().deterministicAlgorithms()) return;
     Route route = words ? std::make_shared<Recipe>(Words(words)) : nullptr;
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(routing);
     if (routes_.size() >= kMaxRoutes) routes_.clear();
     routes_.emplace(*question.key, std::move(route));
   }
 
   void forget() {
     stock_below = 0;
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(routing);
     routes_.clear();
   }
 
  private:
   std::optional<Route> find(const Key& key) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(routing);
     const auto found = routes_.find(key);
     return found == routes_.end() ? std::nullopt : std::optional(found->second);
   }
@@ -94,7 +100,6 @@ class Gate final : public c10::OperatorKernel {
   const c10::SafeKernelFunction stock_;
   const Measure measure_;
   const volatile int64_t* const watchers_;
-  std::mutex mutex_;
   std::unordered_map<Key, Route, KeyHash> routes_;
 };
 

@@ -96,7 +96,8 @@ def absence() -> str | None:
 
 
 def _command(compiler: str) -> list[str]:
-    root = Path(torch.__file__).parent
+    # In conda's builds this is a link to the environment's own folder, and the headers are beside that.
+    root = (Path(torch.__file__).parent / "lib" / "libc10.so").resolve().parents[1]
     return [
         *compiler.split(),
         *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-Wl,--no-undefined"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import itertools
 from collections.abc import Sequence
 
@@ -33,7 +34,8 @@ def of(route: Served) -> array.array[int] | None:
 
 def _launch(launch: DriverLaunch, slots: int) -> list[int]:
     patches = [(parameter, slot % slots) for parameter, slot in launch.pointers]
-    return [*launch.kernel, *_counted(launch.grid), *_counted(launch.parameters), *_items(patches)]
+    signed = [ctypes.c_int64(value).value for value in launch.parameters]
+    return [*launch.kernel, *_counted(launch.grid), *_counted(signed), *_items(patches)]
 
 
 def _counted(numbers: Sequence[int]) -> list[int]:
