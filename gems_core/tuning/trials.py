@@ -29,7 +29,6 @@ from gems_core.problems import Copy, Gather, Scatter, Truth
 from gems_core.tuning.recorded import RecordedCall
 from gems_core.tuning.synthesis import synthesise
 
-
 # Without the gate, or thresholds would sink to where planning a new shape costs more than it saves.
 _POLICY = Policy(frozenset(), "error", routing=None, verify=0.0, check_indices=False, gated=False)
 

@@ -132,6 +132,7 @@ def add_truths(dtype, offset):
         "sevens": ((3100, 7), 1),
         "seventeens": ((2100, 17), 1),
         "odd_matrix_columns": ((277, 99), 0),
+        "wide_odd_columns": ((259, 523), 0),
         "odd_rows": ((90, 101), 1),
         "few_long_rows": ((1, 3, 9001), (0, 2)),
         "columns": ((40, 2080), 0),

@@ -39,10 +39,10 @@ def placed(value, device):
     return memory.to(device, copy=True).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def run(kernel, device, function, *args):
+def run(kernel, device, function, *args, **config):
     args = [placed(arg, device) for arg in args]
     with gems.use("cuda", simulate=device == "cpu"), gems.record() as log:
-        result = gems.prepare(function, *args, config={"kernel": kernel})(*args)
+        result = gems.prepare(function, *args, config={"kernel": kernel, **config})(*args)
     assert [call.kernel for call in log.calls] == [kernel]
     return result.cpu()
 
@@ -89,6 +89,14 @@ def test_special_values(how, own, dtype, device):
     )
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
     assert result[:, [0, 1, 7]].signbit().all()
+
+
+@pytest.mark.parametrize("more", [0, 1, 50])
+def test_the_lines_of_a_last_wave_are_shared_out(more, device):
+    units = torch.cuda.get_device_properties(0).multi_processor_count if device == "cuda" else 132
+    x, index = torch.randn(units + more, 9), torch.randint(9, (units + more, 7))
+    result = run("cuda.gather_lines", device, torch.gather, x, 1, index, warps=32, unroll=1)
+    assert torch.equal(result, x.gather(1, index))
 
 
 def test_a_16_bit_sum_does_not_saturate(device):

@@ -27,6 +27,15 @@ def test_a_vector_of_far_apart_elements_is_read_with_64_bit_offsets():
     assert [call.kernel for call in log.calls] == ["cuda.copy"]
 
 
+def test_terms_that_wrap_in_32_bits_still_sum_to_the_right_offset():
+    memory = torch.empty(2**30, dtype=torch.int8)
+    x = memory.as_strided((3, 50, 5), (1, 7, 2**27 + 1)).copy_(torch.randint(99, (3, 50, 5)))
+    with gems.use("cuda", simulate=True), gems.record() as log:
+        results = torch.expand_copy(x, x.shape), x.any(0)
+    assert torch.equal(results[0], x) and torch.equal(results[1], x.any(0))
+    assert [call.kernel for call in log.calls] == ["cuda.copy", "cuda.truth"]
+
+
 def test_a_size_just_under_two_to_the_31_is_compiled_as_64_bits():
     with gems.use("cuda", simulate=True):
         explanation = gems.explain(torch.any, torch.empty(2**31 - 1, dtype=torch.bool))

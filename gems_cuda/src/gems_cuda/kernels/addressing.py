@@ -14,21 +14,22 @@ def divide(position, size, magic, shift, WIDE: tl.constexpr):
     if WIDE:
         quotient = position // size
     else:
-        bits = position.to(tl.uint32)
-        high = tl.umulhi(bits, tl.zeros_like(bits) + magic.to(tl.uint32))
-        quotient = ((high + bits) >> shift.to(tl.uint32)).to(tl.int32)
+        product = position.to(tl.uint32).to(tl.uint64) * magic.to(tl.uint32).to(tl.uint64)
+        quotient = (product >> shift.to(tl.uint32).to(tl.uint64)).to(tl.int32)
     return quotient
 
 
 @triton.jit
 def locate(position, shape, magics, shifts, strides, WIDE: tl.constexpr):
-    """The offset of a flat, row-major `position`. Calls on one position share their divisions."""
-    result = position * 0
+    """The offset of a flat, row-major `position`. Calls on one position share their divisions.
+
+    Each quotient corrects the sum for the rows that it has passed. Terms may wrap, but not the result.
+    """
+    result = position * strides[len(shape) - 1]
     for axis in tl.static_range(len(shape) - 1, 0, -1):
-        outer = divide(position, shape[axis], magics[axis], shifts[axis], WIDE)
-        result += (position - outer * shape[axis]) * strides[axis]
-        position = outer
-    return result + position * strides[0]
+        position = divide(position, shape[axis], magics[axis], shifts[axis], WIDE)
+        result += position * (strides[axis - 1] - shape[axis].to(position.dtype) * strides[axis])
+    return result.to(position.dtype)
 
 
 @triton.jit

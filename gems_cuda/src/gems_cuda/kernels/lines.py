@@ -35,19 +35,23 @@ def hold(block, line, cells, BITS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def gather_lines(
-    out, source, index, extent, count, lines, out_strides, source_strides, index_strides,
+    out, source, index, extent, count, whole, share, lines, out_strides, source_strides, index_strides,
     BITS: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr, BYTES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """The first `whole` lines get a program each. The rest get one for each `share` of their picks."""
     block = reserve(BYTES)
-    line = tl.program_id(0)
+    task, shares = tl.program_id(0), tl.cdiv(count, share)
+    later = tl.maximum(task - whole, 0)
+    line, first = tl.minimum(task, whole) + later // shares, later % shares * share
+    count = tl.where(task < whole, count, tl.minimum(share, count - first))
     if WIDE:
         line = line.to(tl.int64)
-    index += offset(line, lines, index_strides)
+    index += offset(line, lines, index_strides) + first
     picked = tile_at(index, 0, count, 1, BLOCK)
     hold(block, source + offset(line, lines, source_strides), extent, BITS, 2 * BLOCK)
     tl.debug_barrier()
 
-    out += offset(line, lines, out_strides)
+    out += offset(line, lines, out_strides) + first
     lane = tl.arange(0, BLOCK)
     sound = tl.full((BLOCK,), True, tl.int1)
     for start in range(0, count, BLOCK):

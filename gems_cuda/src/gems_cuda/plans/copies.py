@@ -75,7 +75,7 @@ def ragged_vector(problem: Copy | Gather, hardware: Hardware, *stretches: int) -
     vector = full if full <= min(stretches) + 1 else _SHORT_VECTOR
     suits = (
         problem.shape[-1] % full != 0
-        and _SHORT_VECTOR <= vector <= min(full, min(stretches) + 1)
+        and _SHORT_VECTOR <= vector <= min(full, min(stretches) + (problem.width < _WORD))
         and is_contiguous(problem.shape, problem.out.strides)
         and tiling.fills_the_chip(problem.elements, hardware)
     )
@@ -106,9 +106,10 @@ def plan_stream(problem: Copy, hardware: Hardware, config: Config) -> Plan:
     plain = not (mask or mirror or problem.rotation)
     stretches = turn or problem.shape[-1], problem.shape[-1] - turn
     if plain and (ragged := ragged_vector(problem, hardware, *stretches)):
+        config = {"warps": 2, **config} if width < _WORD else config
         grid, args, warps = ragged_stream(problem, ragged, config, policy="")
         args |= {"start": problem.start, "turns": problem.shifts if any(problem.shifts) else ()}
-        return Plan([Launch(copies.copy_ragged, grid, args, {"num_warps": warps})])
+        return Plan([Launch(copies.copy_ragged, grid, args, tiling.options(warps))])
     vector = tiling.whole_vector(width, problem.shape[-1], problem.out.run_divisor(width), problem.rotation)
     splits_vectors = turn % vector != 0
     turns = (*problem.shifts[:-1], 0 if splits_vectors else turn // vector)
@@ -127,7 +128,7 @@ def plan_stream(problem: Copy, hardware: Hardware, config: Config) -> Plan:
         "MASK": mask and tiling.access(mask, 1, vector),
         "MIRROR": mirror,
     }
-    return Plan([Launch(copies.copy, grid, args, {"num_warps": warps})])
+    return Plan([Launch(copies.copy, grid, args, tiling.options(warps))])
 
 
 def _mirrored_words(problem: Copy) -> tuple[Copy, int]:
@@ -194,4 +195,4 @@ def transposing(problem: Copy, axis: int, out: Pointer | Scratch, source: Pointe
         "INNER": tile[1],
     }
     programs = outer * ceil_div(across, tile[0]) * ceil_div(inner, tile[1])
-    return Launch(copies.transpose, (programs,), args, {"num_warps": config.get("warps", 4)})
+    return Launch(copies.transpose, (programs,), args, tiling.options(config.get("warps", 4)))

@@ -153,8 +153,9 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
         "WIDE": problem.wide,
         "BLOCK": _STAGE_BLOCK,
     }
+    grid = (ceil_div(cells, _STAGE_BLOCK),)
     start, finish = (
-        Launch(elementwise.stage, (ceil_div(cells, _STAGE_BLOCK),), {**staging, "finishing": finishing})
+        Launch(elementwise.stage, grid, {**staging, "finishing": finishing}, tiling.options(4))
         for finishing in (0, 1)
     )
     copy = _Destination(
@@ -220,7 +221,7 @@ def _scatter(
     )
     hops = extreme and order[0] != axis and _stays_cached(problem, hardware)
     # A large program meets more of its own earlier updates, which spares their atomics.
-    warps, unroll = (16, 8) if hops else (4, 4 if vector == 1 and not extreme else 2)
+    warps, unroll = (16, 8) if hops else (4, 4 if vector == 1 and not extreme else 1 if to.tally else 2)
     warps = config.get("warps", warps)
     total, block = math.prod(shape) // vector, warps * WARP * config.get("unroll", unroll)
     column_strides = (0,) * (axis + 1) + contiguous_strides(problem.columns)

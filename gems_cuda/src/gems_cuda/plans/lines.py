@@ -35,6 +35,7 @@ _WARPS = {4 * _KIB: 2, 16 * _KIB: 4, 47 * _KIB: 16, 96 * _KIB: 16, 130 * _KIB: 3
 _WARPS_PER_UNIT = 64
 _LEAST_WARPS_PER_UNIT = 24
 _MOST_PARTS = 3
+_MOST_SHARES = 4
 _LEAST_INDICES_PER_THREAD = 4
 _NOT_ALONG = "the output, the index and the source do not run along the indexed axis"
 
@@ -71,7 +72,7 @@ def _plan(
         return Decline("this Triton cannot be asked for more shared memory")
     largest = (hardware.local_memory_bytes or 0) - _TRITONS_OWN_BYTES
     parts = ceil_div(problem.extent * held.cell_bytes, largest)
-    if parts > held.most_parts or held.count >= tiling.INT32_LIMIT:
+    if parts > held.most_parts or held.count * 2 >= tiling.INT32_LIMIT:
         return Decline("a line is too long for shared memory")
     span, programs = ceil_div(problem.extent, parts), math.prod(held.shape) * parts
     block_bytes = min([largest, *(size for size in _WARPS if size >= span * held.cell_bytes)])
@@ -105,10 +106,24 @@ def _plan(
         "WIDE": problem.wide,
         "BYTES": block_bytes,
         "BLOCK": warps * WARP * unroll,
-        **({"span": span} if isinstance(problem, Scatter) else {}),
     }
+    if isinstance(problem, Scatter):
+        args["span"] = span
+    else:
+        programs, args["whole"], args["share"] = _last_wave_shared(programs, held.count, warps, hardware)
     options = {**tiling.checked_options(hardware, warps), "shared_bytes": block_bytes}
     return Plan([Launch(kernel, (programs,), args, options)])
+
+
+def _last_wave_shared(total: int, count: int, warps: int, hardware: Hardware) -> tuple[int, int, int]:
+    """The programs, the lines that get one each, and the picks for each program of the other lines.
+
+    One multiprocessor cannot go faster for the rest being idle, so a last wave's few lines are spread out.
+    """
+    wave = hardware.compute_units * max(_MOST_WARPS // warps, 1)
+    rest = total % wave
+    share = ceil_div(count, min(wave // rest, _MOST_SHARES) if rest else 1)
+    return total - rest + rest * ceil_div(count, share), total - rest, share
 
 
 def plan_gather(problem: Gather, hardware: Hardware, config: Config) -> Plan | Decline:

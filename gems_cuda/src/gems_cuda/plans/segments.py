@@ -77,7 +77,7 @@ def _bucket(problem: Scatter, hardware: Hardware, phase: Any, programs: int, **a
         "count": problem.count,
         "extent": problem.extent,
         "targets": problem.targets,
-        "surveyors": _surveyors(problem),
+        "surveyors": _surveyors(problem, hardware),
         "shape": _by_group(problem, problem.groups, problem.count),
         "strides": _by_group(problem, *problem.split(problem.index)[:2]),
         "WRAP": problem.wrap_negative,
@@ -88,9 +88,12 @@ def _bucket(problem: Scatter, hardware: Hardware, phase: Any, programs: int, **a
     return Launch(buckets.bucket, (programs,), args, tiling.checked_options(hardware, 16))
 
 
-def _surveyors(problem: Scatter) -> int:
+def _surveyors(problem: Scatter, hardware: Hardware) -> int:
+    """No more than run at once, since a few left for a second wave would double the time."""
     counters = min(problem.targets, problem.updates * _MOST_TARGETS_PER_UPDATE)
-    return min(ceil_div(max(problem.updates, counters), _BUCKET_BLOCK), _SURVEYORS)
+    return min(
+        ceil_div(max(problem.updates, counters), _BUCKET_BLOCK), hardware.compute_units * 3, _SURVEYORS
+    )
 
 
 def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Config) -> list[Launch | Sort]:
@@ -103,7 +106,7 @@ def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
     }
     tiles = ceil_div(problem.updates, _BUCKET_BLOCK)
     phases = (
-        (buckets.SURVEY, _surveyors(problem)),
+        (buckets.SURVEY, _surveyors(problem, hardware)),
         (buckets.COUNT, tiles),
         (buckets.ALLOT, ceil_div(bucket_count, _BUCKET_BLOCK)),
         (buckets.PLACE, tiles),
@@ -115,7 +118,7 @@ def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
 
 def _sorting(problem: Scatter, edges: Scratch, hardware: Hardware) -> list[Launch | Sort]:
     unused = dict.fromkeys(("edges", "ranks", "counters", "disorder"))
-    survey = _bucket(problem, hardware, buckets.SURVEY, _surveyors(problem), SPREAD=1, **unused)
+    survey = _bucket(problem, hardware, buckets.SURVEY, _surveyors(problem, hardware), SPREAD=1, **unused)
     keys, order = (
         Scratch("sorted_keys", torch.int32, problem.updates),
         Scratch("order", torch.int64, problem.updates),

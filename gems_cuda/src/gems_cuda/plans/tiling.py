@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gems_core.plugin import Config, Hardware, Layout
+from gems_core.plugin import Config, Hardware, Layout, ceil_div
 
 Shape = tuple[int, ...]
 Space = Mapping[str, Sequence[Any]]
@@ -19,8 +19,8 @@ INT32_LIMIT = 2**31 - 2**24
 
 def divisors(shape: Shape) -> tuple[Shape, Shape]:
     """For each size, the multiplier and the shift that divide any number below 2**31 by it."""
-    shifts = tuple((size - 1).bit_length() for size in shape)
-    magics = (2**32 * (2**shift - size) // size + 1 for size, shift in zip(shape, shifts, strict=True))
+    shifts = tuple(31 + (size - 1).bit_length() for size in shape)
+    magics = (ceil_div(2**shift, size) for size, shift in zip(shape, shifts, strict=True))
     return tuple(as_int32(magic) for magic in magics), shifts
 
 
@@ -64,5 +64,10 @@ def asked_for(name: str, config: Config) -> bool:
     return bool(config.get("kernel") == name)
 
 
+def options(warps: int) -> dict[str, Any]:
+    # Under TRITON_DEBUG, Triton would assert on the terms that `addressing.locate` lets wrap.
+    return {"num_warps": warps, "sanitize_overflow": False}
+
+
 def checked_options(hardware: Hardware, warps: int) -> dict[str, Any]:
-    return {"num_warps": warps, **hardware.assert_options()}
+    return {**options(warps), **hardware.assert_options()}

@@ -26,6 +26,7 @@ from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Shape, Space
 
 _WORD = 4
 _LINE_BYTES = 128
+_WIDE_TILE_BYTES = 2048
 _SHORT_ROW = 16
 _LEAST_UNALIGNED_BYTES = 96
 _MOST_NARROW_BYTES = 17
@@ -110,7 +111,7 @@ def _narrow(problem: Truth, config: Config) -> Launch:
         "WORDS": ceil_div((problem.length - 1) * problem.width, _WORD) + 1,
     }
     programs = ceil_div(problem.rows, warps * WARP * steps)
-    return Launch(truths.truth_narrow, (programs,), args, {"num_warps": warps})
+    return Launch(truths.truth_narrow, (programs,), args, tiling.options(warps))
 
 
 def _folded(problem: Truth, fold: int, hardware: Hardware, config: Config) -> list[Launch]:
@@ -119,12 +120,11 @@ def _folded(problem: Truth, fold: int, hardware: Hardware, config: Config) -> li
     last = _reduction(replace(problem, reduced=(_SHORT_ROW,)), False, hardware, {})
     start = Pointer("source", word_dtype(problem.width), (lines - _SHORT_ROW) * columns)
     source = Layout((1, columns * fold), problem.source.alignment)
-    rest = _reduction(
-        replace(problem, kept=(columns * fold,), reduced=(lines // fold,), source=source),
-        True,
-        hardware,
-        config,
-    )
+    folded = replace(problem, kept=(columns * fold,), reduced=(lines // fold,), source=source)
+    if folded.rows * problem.width >= 4 * _WIDE_TILE_BYTES:
+        # Programs share answers in any case, so threads need not.
+        config = {"waves": 8, "line_bytes": _WIDE_TILE_BYTES, **config}
+    rest = _reduction(folded, True, hardware, config)
     return [
         replace(last, args={**last.args, "source": start}),
         replace(rest, args={**rest.args, "period": columns, "SPLIT": True}, racy=True),
@@ -158,7 +158,7 @@ def _reduction(problem: Truth, large: bool, hardware: Hardware, config: Config) 
         "WIDE": problem.wide,
         **method.args,
     }
-    return Launch(method.kernel, (method.row_tiles * parts,), args, {"num_warps": warps}, racy=parts > 1)
+    return Launch(method.kernel, (method.row_tiles * parts,), args, tiling.options(warps), racy=parts > 1)
 
 
 def _in_words(problem: Truth, words: _Words, across: bool) -> dict[str, Any]:
@@ -268,4 +268,4 @@ def _presume(problem: Truth) -> Launch:
         "WIDE": problem.wide,
         "BLOCK": _PRESUME_BLOCK,
     }
-    return Launch(truths.presume, (ceil_div(problem.rows, _PRESUME_BLOCK),), args)
+    return Launch(truths.presume, (ceil_div(problem.rows, _PRESUME_BLOCK),), args, tiling.options(4))
