@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PEER_STYLES = (("o", "#e69f00"), ("D", "#cc79a7"))
+# One very slow peer would otherwise squeeze every bar.
+_SLOWEST_SHOWN = 0.25
 _ROW_INCHES = 0.19
 
 
@@ -47,7 +49,9 @@ def draw(report: Report, file_format: str) -> bytes:
             _panel(axes, kind, rows, report.peers)
             handles, labels = axes.get_legend_handles_labels()
             legend.update(zip(labels, handles, strict=True))
-        panels[-1].set_xlabel("speed-up over stock PyTorch (right is faster)")
+        panels[-1].set_xlabel(
+            f"speed-up over stock PyTorch (right is faster; marks stop at {_SLOWEST_SHOWN}x)"
+        )
         figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=4, frameon=False)
         figure.suptitle(textwrap.fill(report.title, 110))
         image = io.BytesIO()
@@ -64,7 +68,7 @@ def _panel(axes: Axes, kind: str, rows: Sequence[Row], peers: Sequence[str]) -> 
         (peer, [row.speedup(peer) for row in rows], style) for peer, style in zip(peers, cycle(_PEER_STYLES))
     ]
     for label, speedups, (marker, colour) in marks:
-        if points := {y: x for y, x in enumerate(speedups) if x}:
+        if points := {y: max(x, _SLOWEST_SHOWN) for y, x in enumerate(speedups) if x}:
             size = 80 if marker == "|" else 14
             axes.scatter(
                 list(points.values()), list(points), size, colour, marker=marker, label=label, zorder=3
