@@ -65,7 +65,8 @@ class _Override:
 
     def awaits_gate(self) -> bool:
         """A kernel that someone has registered over this one may hold on to it, so it must then stay."""
-        return self._registrations == registrations(self.overload.qualified_name, self.key)
+        known = self._registrations
+        return known is not None and known == registrations(self.overload.qualified_name, self.key)
 
     def attach(self, router: Router | None) -> None:
         self.router, self.unchecked_below = router, 0
@@ -116,7 +117,8 @@ def install(router: Router | None, overloads: Iterable[Overload]) -> None:
             if name not in _installed:
                 _installed[name] = _Override(overload, name[1], source and source.loaded)
             _installed[name].attach(router)
-        _next_look = monotonic() if source else 0.0
+        awaited = source and any(override.awaits_gate() for override in _installed.values())
+        _next_look = monotonic() if awaited else 0.0
 
 
 def _add_gates_if_built() -> None:
