@@ -11,6 +11,9 @@ import torch
 Run = Callable[[Sequence[torch.Tensor]], None]
 """A plan made ready; it takes the call's tensors by slot, and last the block of scratch if it has any."""
 
+Step = Callable[[Sequence[torch.Tensor], Sequence[int]], None]
+"""One launch or sort of a run; it takes the tensors and their addresses."""
+
 compiled_kernels: set[str] = set()
 
 
@@ -29,7 +32,7 @@ class DriverLaunch(NamedTuple):
 class DeviceRun:
     """A `Run` on a device. It has `launches` if the driver alone can take every step."""
 
-    steps: list[Callable[[Sequence[torch.Tensor], Sequence[int]], None]]
+    steps: list[Step]
     launches: list[DriverLaunch] | None
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,10 @@ import torch
 from gems_core._compat import triton_private
 from gems_core.operators.lowering import Operand
 from gems_core.plugin import Launch, Plan, Pointer, Scratch, Sort
-from gems_core.runtime import CompileFailure, DeviceRun, DriverLaunch, Run, compiled_kernels
+from gems_core.runtime import CompileFailure, DeviceRun, DriverLaunch, Run, Step, compiled_kernels
 from gems_core.runtime.cache import with_writable_cache
 from gems_core.runtime.flatten import flatten
 from gems_core.runtime.memory import Memory
-
-Step = Callable[[Sequence[torch.Tensor], Sequence[int]], None]
 
 # Such as ``///-----[ERROR][Triton][END]-----``, which may share a line with the message.
 _BANNER = re.compile(r"/*-{3,}(\[\w+\])+-{3,}")

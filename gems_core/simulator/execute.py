@@ -17,8 +17,7 @@ from gems_core.runtime.memory import SCRATCH_SLOT, Memory
 from gems_core.simulator.monitor import Monitor
 from gems_core.simulator.regions import Region
 from gems_core.simulator.rules import Violation, check_launch
-
-_GARBAGE = 0x5A
+from gems_core.simulator.shared_memory import GARBAGE
 
 
 def bind(
@@ -75,7 +74,7 @@ def _blaming(kernel: str, step: Launch | None = None) -> Iterator[None]:
 
 def _garbage(scratch: Scratch) -> torch.Tensor:
     size = scratch.elements * scratch.dtype.itemsize
-    return torch.full((size,), _GARBAGE, dtype=torch.uint8, device="cpu").view(scratch.dtype)
+    return torch.full((size,), GARBAGE, dtype=torch.uint8, device="cpu").view(scratch.dtype)
 
 
 def _launch(step: Launch, memory: Memory, regions: Mapping[str | Scratch, Region], monitor: Monitor) -> None:

@@ -24,12 +24,13 @@ _REDUCTIONS: dict[str, tuple[np.ufunc, type]] = {
     "min.s32": (np.minimum, np.int32),
 }
 _START = 1024
-_GARBAGE = 0x5A
+GARBAGE = 0x5A
+"""The byte that fills memory before a kernel has written it."""
 
 
 class SharedMemory:
     def __init__(self, size: int) -> None:
-        self._block = np.full(size, _GARBAGE, np.uint8)
+        self._block = np.full(size, GARBAGE, np.uint8)
         self._since_barrier: str | None = None
 
     def barrier(self) -> None:

@@ -23,10 +23,9 @@ from gems_core.plugin import (
 )
 from gems_cuda.kernels import copies
 from gems_cuda.plans import tiling
-from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
+from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, WORD_BYTES, Space
 
 TRANSPOSE = "cuda.transpose"
-_WORD = 4
 _SHORT_VECTOR = 4
 _LEAST_TRANSPOSED_SIDE = 16
 
@@ -41,7 +40,7 @@ def widened(problem: Move, hardware: Hardware) -> Move:
     """`problem` on 32-bit words or wider if its layout allows; a small one only if whole vectors result."""
     vectors = problem.in_words(VECTOR_BYTES)
     if vectors.width == VECTOR_BYTES:
-        return problem.in_words(_WORD)
+        return problem.in_words(WORD_BYTES)
     return vectors if tiling.fills_the_chip(problem.elements, hardware) else problem
 
 
@@ -75,7 +74,7 @@ def ragged_vector(problem: Copy | Gather, hardware: Hardware, *stretches: int) -
     vector = full if full <= min(stretches) + 1 else _SHORT_VECTOR
     suits = (
         problem.shape[-1] % full != 0
-        and _SHORT_VECTOR <= vector <= min(full, min(stretches) + (problem.width < _WORD))
+        and _SHORT_VECTOR <= vector <= min(full, min(stretches) + (problem.width < WORD_BYTES))
         and is_contiguous(problem.shape, problem.out.strides)
         and tiling.fills_the_chip(problem.elements, hardware)
     )
@@ -106,7 +105,7 @@ def plan_stream(problem: Copy, hardware: Hardware, config: Config) -> Plan:
     plain = not (mask or mirror or problem.rotation)
     stretches = turn or problem.shape[-1], problem.shape[-1] - turn
     if plain and (ragged := ragged_vector(problem, hardware, *stretches)):
-        config = {"warps": 2, **config} if width < _WORD else config
+        config = {"warps": 2, **config} if width < WORD_BYTES else config
         grid, args, warps = ragged_stream(problem, ragged, config, policy="")
         args |= {"start": problem.start, "turns": problem.shifts if any(problem.shifts) else ()}
         return Plan([Launch(copies.copy_ragged, grid, args, tiling.options(warps))])
@@ -133,11 +132,11 @@ def plan_stream(problem: Copy, hardware: Hardware, config: Config) -> Plan:
 
 def _mirrored_words(problem: Copy) -> tuple[Copy, int]:
     """A reversed run of narrow elements as reversed words, and the width to mirror within each, or 0."""
-    if problem.source.strides[-1] != -1 or problem.width >= _WORD:
+    if problem.source.strides[-1] != -1 or problem.width >= WORD_BYTES:
         return problem, 0
     forwards = Layout((*problem.source.strides[:-1], 1), problem.source.alignment)
-    words = replace(problem, source=forwards, start=problem.start + 1).in_words(_WORD)
-    if words.width != _WORD:
+    words = replace(problem, source=forwards, start=problem.start + 1).in_words(WORD_BYTES)
+    if words.width != WORD_BYTES:
         return problem, 0
     backwards = Layout((*words.source.strides[:-1], -1), words.source.alignment)
     return replace(words, source=backwards, start=words.start - 1), problem.width

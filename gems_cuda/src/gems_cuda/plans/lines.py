@@ -22,11 +22,10 @@ from gems_core.plugin import (
 from gems_cuda.kernels import lines
 from gems_cuda.plans import tiling
 from gems_cuda.plans.elementwise import needs_fixed_order
-from gems_cuda.plans.tiling import WARP, Shape, Space
+from gems_cuda.plans.tiling import WARP, WORD_BYTES, Shape, Space
 
 GATHER = "cuda.gather_lines"
 SCATTER = "cuda.scatter_lines"
-_WORD = 4
 _KIB = 2**10
 _TRITONS_OWN_BYTES = 3 * _KIB
 _MOST_WARPS = 32
@@ -130,7 +129,7 @@ def plan_gather(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
     layouts = (problem.out, problem.source, problem.index)
     if (*(layout.strides[-1] for layout in layouts), problem.stride) != (1, 0, 1, 1):
         return Decline(_NOT_ALONG)
-    if problem.width > _WORD:
+    if problem.width > WORD_BYTES:
         return Decline("a cell holds at most 32 bits")
     strides = [layout.strides[:-1] or (0,) for layout in layouts]
     shape, count = problem.shape[:-1] or (1,), problem.shape[-1]
@@ -145,14 +144,14 @@ def plan_scatter(problem: Scatter, hardware: Hardware, config: Config) -> Plan |
     # Without the output's own value, a cell must show whether an update reached it.
     knows_enough = problem.include_self or (floats and problem.reduce != "sum")
     reduces = problem.reduce in atomics and knows_enough
-    if problem.width > _WORD or needs_fixed_order(problem) or not (assigns or reduces):
+    if problem.width > WORD_BYTES or needs_fixed_order(problem) or not (assigns or reduces):
         return Decline("no atomic on one word gives this result")
     layouts = [problem.split(layout) for layout in (problem.out, problem.source, problem.index)]
     source_step, index_step = layouts[1][1], layouts[2][1]
     if problem.stride != 1 or index_step != 1 or source_step not in (0, 1):
         return Decline(_NOT_ALONG)
     strides = [(*groups, *columns) for groups, _, columns in layouts]
-    cell_bytes = problem.width if assigns else _WORD
+    cell_bytes = problem.width if assigns else WORD_BYTES
     # Every part goes through all of a line's updates, which a float sum's slower atomic does not repay.
     parts = 1 if floats and problem.reduce == "sum" else _MOST_PARTS
     shape = (*problem.groups, *problem.columns)

@@ -139,11 +139,9 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
     if not tiling.fills_the_chip(problem.elements, hardware):
         vector, columns = 1, WARP
     combines_own = problem.include_self and problem.reduce != "assign"
-    warps, per_thread = (
-        config.get("warps", 1),
-        max(vector, min(VECTOR_BYTES // width, 4, max(columns // WARP, 1))),
-    )
+    warps, per_thread = config.get("warps", 1), vector
     if vector == 1 or (columns * width >= _LEAST_LONE_BYTES and not combines_own):
+        # A warp to each strip, even if that shortens the vectors.
         per_thread = max(columns // WARP, 1)
         vector = min(vector, per_thread)
     strips_per_program = max(warps * WARP * per_thread // columns, 1)

@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 Space = Mapping[str, Sequence[Any]]
 
 VECTOR_BYTES = 16
+WORD_BYTES = 4
 WARP = 32
 # Keeps the lanes that count past the end of a last tile within 32 bits.
 INT32_LIMIT = 2**31 - 2**24

@@ -22,9 +22,8 @@ from gems_core.plugin import (
 )
 from gems_cuda.kernels import truths
 from gems_cuda.plans import tiling
-from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Shape, Space
+from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, WORD_BYTES, Shape, Space
 
-_WORD = 4
 _LINE_BYTES = 128
 _WIDE_TILE_BYTES = 2048
 _SHORT_ROW = 16
@@ -63,9 +62,9 @@ def _words(problem: Truth, size: int, run: Shape, others: Shape, large: bool) ->
     width = problem.width
     layout = Layout((*others, *run), problem.source.alignment)
     run_bytes = math.gcd(size, layout.run_divisor(width)) * width
-    if run_bytes < _WORD or (run_bytes < VECTOR_BYTES and not large):
+    if run_bytes < WORD_BYTES or (run_bytes < VECTOR_BYTES and not large):
         return _Words(width, 1, 1)
-    word = max(width, _WORD)
+    word = max(width, WORD_BYTES)
     return _Words(word, word // width, run_bytes // word)
 
 
@@ -80,19 +79,31 @@ class _Method:
 
 
 def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan:
-    large, width = tiling.fills_the_chip(problem.elements, hardware), problem.width
-    if large and len(problem.shape) == 2:
-        strides, row_bytes = problem.source.strides, problem.length * width
-        in_words = math.gcd(row_bytes, problem.source.alignment) >= _WORD
-        if strides == (problem.length, 1) and width < _WORD and 1 < problem.length and not in_words:
-            if row_bytes <= _MOST_NARROW_BYTES:
-                return Plan([_narrow(problem, config)])
-        fold = VECTOR_BYTES // math.gcd(problem.rows * width, VECTOR_BYTES)
-        roomy = problem.rows >= WARP and problem.length >= fold * _SHORT_ROW
-        if strides == (1, problem.rows) and fold > 1 and roomy and problem.source.alignment >= VECTOR_BYTES:
-            return Plan(_folded(problem, fold, hardware, config))
+    large = tiling.fills_the_chip(problem.elements, hardware)
+    if large and _has_narrow_rows(problem):
+        return Plan([_narrow(problem, config)])
+    if large and (fold := _fold(problem)) > 1:
+        return Plan(_folded(problem, fold, hardware, config))
     reduction = _reduction(problem, large, hardware, config)
     return Plan([_presume(problem), reduction] if reduction.racy else [reduction])
+
+
+def _has_narrow_rows(problem: Truth) -> bool:
+    """Whether the source is dense rows of a few bytes that are not whole, aligned words."""
+    row_bytes = problem.length * problem.width
+    return (
+        problem.source.strides == (problem.length, 1)
+        and problem.width < WORD_BYTES
+        and problem.width < row_bytes <= _MOST_NARROW_BYTES
+        and math.gcd(row_bytes, problem.source.alignment) < WORD_BYTES
+    )
+
+
+def _fold(problem: Truth) -> int:
+    """The lines that `_folded` should take side by side, or 1."""
+    fold = VECTOR_BYTES // math.gcd(problem.rows * problem.width, VECTOR_BYTES)
+    dense_columns = problem.source.strides == (1, problem.rows) and problem.source.alignment >= VECTOR_BYTES
+    return fold if dense_columns and problem.rows >= WARP and problem.length >= fold * _SHORT_ROW else 1
 
 
 def _narrow(problem: Truth, config: Config) -> Launch:
@@ -103,12 +114,12 @@ def _narrow(problem: Truth, config: Config) -> Launch:
         "rows": problem.rows,
         "length": problem.length,
         "out_step": problem.out.strides[0],
-        **_masks(problem, _WORD // problem.width),
+        **_masks(problem, WORD_BYTES // problem.width),
         "EVERY": problem.every,
         "WIDE": problem.wide,
         "ROWS": warps * WARP,
         "STEPS": steps,
-        "WORDS": ceil_div((problem.length - 1) * problem.width, _WORD) + 1,
+        "WORDS": ceil_div((problem.length - 1) * problem.width, WORD_BYTES) + 1,
     }
     programs = ceil_div(problem.rows, warps * WARP * steps)
     return Launch(truths.truth_narrow, (programs,), args, tiling.options(warps))
@@ -137,7 +148,7 @@ def _reduction(problem: Truth, large: bool, hardware: Hardware, config: Config) 
     warps, unroll = config.get("warps", 4), config.get("unroll", 4)
     words = _words(problem, problem.reduced[-1], reduced, kept, large)
     in_vectors = words.width * words.vector == VECTOR_BYTES
-    unaligned = large and not in_vectors and reduced == (1,) and problem.width <= _WORD
+    unaligned = large and not in_vectors and reduced == (1,) and problem.width <= WORD_BYTES
     short = problem.length == 1 or (large and problem.length < _SHORT_ROW and words.elements == 1)
     if problem.rows >= WARP and (short or kept[-1] < reduced[-1]):
         method = _across(problem, warps * WARP, unroll, large, hardware.compute_units, config)
@@ -189,7 +200,7 @@ def _along(problem: Truth, words: _Words, vectors: int, large: bool) -> _Method:
 
 
 def _unaligned(problem: Truth, cells: int) -> _Method:
-    packed = _WORD // problem.width
+    packed = WORD_BYTES // problem.width
     vectors = problem.length * problem.width // VECTOR_BYTES
     columns = _columns(vectors, cells, large=True)
     args = {
@@ -224,7 +235,7 @@ def _across(problem: Truth, threads: int, unroll: int, large: bool, units: int, 
             else _LINE_BYTES
         )
         rows = config.get("line_bytes", line_bytes) // vector_bytes
-        columns, steps = max(threads // rows, 1), unroll * (4 if vector_bytes < _WORD else 2)
+        columns, steps = max(threads // rows, 1), unroll * (4 if vector_bytes < WORD_BYTES else 2)
     args |= {
         "out_step": problem.out.strides[-1],
         "period": None,
