@@ -133,6 +133,9 @@ def add_truths(dtype, offset):
         "seventeens": ((2100, 17), 1),
         "odd_matrix_columns": ((277, 99), 0),
         "wide_odd_columns": ((259, 523), 0),
+        "three_columns": ((2777, 3), 0),
+        "few_odd_columns": ((531, 17), 0),
+        "few_columns": ((1100, 8), 0),
         "odd_rows": ((90, 101), 1),
         "few_long_rows": ((1, 3, 9001), (0, 2)),
         "columns": ((40, 2080), 0),
@@ -160,7 +163,7 @@ def add_truths(dtype, offset):
             )
 
 
-def add_rows(kernel, dtype, how, own, width, order, deterministic=False):
+def add_rows(kernel, dtype, how, own, width, order, deterministic=False, **config):
     def make(t):
         count, extent = t.many(9000 // width), t.many(40)
         index = t.skewed(extent, count) * (order != "one")
@@ -177,8 +180,35 @@ def add_rows(kernel, dtype, how, own, width, order, deterministic=False):
             return x.scatter_(0, index, source)
         return x.scatter_reduce_(0, index, source, how, include_self=own)
 
-    name = f"{kernel}-{how}-{dtype}-{own}-{width}-{order}-{deterministic}"
-    case(name, kernel, function, make, deterministic, threads=2**20 if order == "one" else 64)
+    name = f"{kernel}-{how}-{dtype}-{own}-{width}-{order}-{deterministic}{config or ''}"
+    case(name, kernel, function, make, deterministic, threads=2**20 if order == "one" else 64, **config)
+
+
+def add_short_axis(kernel, dtype, how, own, shape, extent, swapped=False, **config):
+    """Along the middle one of three axes, with one index for all. Some updates are an extreme's identity."""
+
+    def make(t):
+        before, count, after = t.many(shape[0]), *shape[1:]
+        source = t.index(
+            3, *((after, count, before) if swapped else (before, count, after)), low=-2, dtype=dtype
+        )
+        if how in ("amax", "amin"):
+            limits = (-math.inf, math.inf) if dtype.is_floating_point else (-(2**31), 2**31 - 1)
+            source.masked_fill_(source < 1, limits[how == "amin"])
+        source = source.transpose(0, 2) if swapped else source
+        index = t.index(extent, 1, count, 1).expand(before, count, after)
+        return t.index(9, before, extent, after, low=-9, dtype=dtype), index, source
+
+    def function(x, index, source):
+        return x.scatter_reduce_(1, index, source, how, include_self=own)
+
+    case(
+        f"{kernel}-short-{how}-{dtype}-{own}-{shape}-{swapped}{config or ''}",
+        kernel,
+        function,
+        make,
+        **config,
+    )
 
 
 def add_products(dtype, count, extent, swapped, special):
@@ -243,6 +273,14 @@ add_rows("cuda.scatter_atomic", f32, "sum", True, 1, "skewed")
 add_rows("cuda.scatter_atomic", f32, "mean", True, 1, "skewed")
 add_rows("cuda.scatter_segments", f64, "sum", True, 16, "skewed", deterministic=True)
 add_rows("cuda.scatter_segments", i16, "assign", True, 48, "skewed", deterministic=True)
+add_rows("cuda.scatter_segments", f32, "mean", False, 3, "skewed", passes=3)
+add_rows("cuda.scatter_segments", f32, "sum", True, 4, "sorted", passes=2)
+for kernel in ("cuda.scatter_slabs", "cuda.scatter_atomic", "cuda.scatter_segments"):
+    add_short_axis(kernel, bf16, "mean", True, (400, 24, 1), 48)
+    add_short_axis(kernel, f32, "amax", False, (40, 61, 5), 37)
+    add_short_axis(kernel, i32, "amin", False, (2, 17, 301), 9)
+    add_short_axis(kernel, f32, "sum", True, (3, 50, 64), 20, swapped=True)
+add_short_axis("cuda.scatter_segments", f16, "mean", False, (2, 43, 128), 2, threads=512)
 for dtype, extent, count in ((f32, 1531, 5003), (bf16, 300, 700), (i16, 9001, 3000), (i32, 70_011, 8000)):
     for how in ("sum", "amax", "amin"):
         add_lines(dtype, how, how == "sum" or not dtype.is_floating_point, extent, count, how == "amin")
@@ -285,8 +323,8 @@ def check(name, device, scale, **settings):
     args = make(Inputs(device, scale, zlib.crc32(name.encode())))
     expected = function(*map(on_cpu_exactly, args))
     with determinism(deterministic), gems.use("cuda", **settings), gems.record() as log:
-        # Scatter's kernels are asked for by name, as their sizes would take minutes to simulate.
-        config = {**config, "kernel": kernel} if "scatter" in kernel else config
+        # These are asked for by name, as the sizes that suit them would take minutes to simulate.
+        config = {**config, "kernel": kernel} if "scatter" in kernel or "staged" in kernel else config
         actual = gems.prepare(function, *args, config=config)(*args)
     assert [call.kernel for call in log.calls] == [kernel]
     rounding = {bf16: 2**-7, f16: 2**-10, f32: 2**-22}.get(actual.dtype, 0) if "mean" in name else 0

@@ -16,6 +16,7 @@ pytestmark = [
 ]
 
 T = torch.Tensor
+KERNELS = ["cuda.scatter_lines", "cuda.scatter_slabs"]
 
 # Each gives a method and its arguments after the lines and the axis. Only assignments need distinct indices.
 SCATTERS = {
@@ -60,12 +61,11 @@ def lines(seed, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.bfloat16, torch.int32, torch.float32])
 @pytest.mark.parametrize("name", SCATTERS)
-def test_scatters_agree_with_stock(name, dtype, device):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_scatters_agree_with_stock(kernel, name, dtype, device):
     x, *rest = lines(list(SCATTERS).index(name) * 7 + dtype.itemsize, dtype)
     function, *args = SCATTERS[name](*rest)
-    assert torch.equal(
-        run("cuda.scatter_lines", device, function, x, -1, *args), function(x.clone(), -1, *args)
-    )
+    assert torch.equal(run(kernel, device, function, x, -1, *args), function(x.clone(), -1, *args))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32])
@@ -78,17 +78,42 @@ def test_gathers_agree_with_stock(seed, dtype, device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(("how", "own"), [("sum", True), ("amax", True), ("amax", False), ("amin", False)])
-def test_special_values(how, own, dtype, device):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_special_values(kernel, how, own, dtype, device):
     x = torch.tensor([[-0.0, -0.0, 7.0, 7.0, 7.0, math.nan, math.nan, -0.0]] * 2, dtype=dtype)
     index = torch.tensor([[1, 2, 3, 4, 4, 5]] * 2)
     new = torch.tensor([[-0.0, -math.inf, math.inf, -math.nan, 1.0, 2.0]] * 2, dtype=dtype)
     function = partial(T.scatter_reduce_, reduce=how, include_self=own)
     result, expected = (
-        run("cuda.scatter_lines", device, function, x, 1, index, new),
+        run(kernel, device, function, x, 1, index, new),
         function(x, 1, index, new),
     )
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
     assert result[:, [0, 1, 7]].signbit().all()
+
+
+def in_any_order(values, choose):
+    """The same values with their axes in a random order in memory, and perhaps gaps."""
+    order = choose.sample(range(values.dim()), values.dim())
+    shape = [values.size(axis) + choose.choice([0, 0, 2]) for axis in order]
+    memory = values.new_zeros(shape).permute([order.index(axis) for axis in range(values.dim())])
+    return memory[tuple(map(slice, values.shape))].copy_(values)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_slabs_of_any_shape_agree_with_stock(seed, device):
+    torch.manual_seed(seed)
+    choose = random.Random(seed)
+    how, own = ("sum", "mean", "amax", "amin")[seed % 4], seed // 4 % 2 == 0
+    dtype = (torch.float32, torch.int16, torch.float16)[seed // 8 % 3]
+    before, after = choose.choice([((), ()), ((301,), ()), ((), (211,)), ((2, 9), (3,)), ((3,), (2, 37))])
+    extent, count, dim = choose.choice([1, 7, 40]), choose.choice([2, 19, 50]), len(before)
+    x = in_any_order(torch.randint(-9, 9, (*before, extent, *after)).to(dtype), choose)
+    new = in_any_order(torch.randint(-3, 4, (*before, count, *after)).to(dtype), choose)
+    index = torch.randint(extent, [choose.choice([1, size, size]) for size in new.shape]).expand_as(new)
+    function = partial(T.scatter_reduce_, reduce=how, include_self=own)
+    result = run("cuda.scatter_slabs", device, function, x, dim, index, new)
+    assert torch.equal(result, function(x, dim, index, new))
 
 
 @pytest.mark.parametrize("more", [0, 1, 50])
@@ -99,7 +124,8 @@ def test_the_lines_of_a_last_wave_are_shared_out(more, device):
     assert torch.equal(result, x.gather(1, index))
 
 
-def test_a_16_bit_sum_does_not_saturate(device):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_16_bit_sum_does_not_saturate(kernel, device):
     x, ones = torch.zeros(2, 4, dtype=torch.bfloat16), torch.ones(2, 1024, dtype=torch.bfloat16)
-    result = run("cuda.scatter_lines", device, T.scatter_add_, x, 1, ones.long(), ones)
+    result = run(kernel, device, T.scatter_add_, x, 1, ones.long(), ones)
     assert result.tolist() == [[0, 1024, 0, 0]] * 2

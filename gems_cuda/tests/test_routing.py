@@ -25,3 +25,44 @@ LOGITS = torch.empty(128, 2**17)
 def test_a_kernel_gets_the_calls_that_repay_it(function, args, backend):
     with gems.use("cuda", simulate=True, routing="fastest"):
         assert gems.explain(function, *args).backend == backend
+
+
+def gather(shape, dim, count, dtype=torch.float32):
+    index = torch.empty(*shape[:dim], count, *shape[dim + 1 :], dtype=torch.int64)
+    return torch.gather, torch.empty(shape, dtype=dtype), dim, index
+
+
+def update(function, shape, dim, count, *more, dtype=torch.float32):
+    source = torch.empty(*shape[:dim], count, *shape[dim + 1 :], dtype=dtype)
+    return (
+        function,
+        torch.empty(shape, dtype=dtype),
+        dim,
+        torch.empty(count, dtype=torch.int64),
+        source,
+        *more,
+    )
+
+
+ADD, COPY, REDUCE = torch.Tensor.index_add_, torch.Tensor.index_copy_, torch.Tensor.index_reduce_
+CHOICES = {
+    "a long axis is staged": (gather((8192, 1024), 1, 1024), "cuda.gather_staged"),
+    "a short one stays in the L1 cache": (gather((2**18, 32), 1, 32), "cuda.gather"),
+    "so do a few lanes": (gather((2048, 1024, 5), 1, 1024), "cuda.gather"),
+    "short lines share a program": (update(REDUCE, (2**18, 24), 1, 12, "amax"), "cuda.scatter_slabs"),
+    "a mean needs counts": (update(REDUCE, (2048, 625), 1, 5000, "mean"), "cuda.scatter_slabs"),
+    "wide rows are sorted": (update(REDUCE, (64, 2**16), 0, 200, "mean"), "cuda.scatter_segments"),
+    "short lines are stored": (update(COPY, (2**18, 64), 1, 64), "cuda.scatter_store"),
+    "sparse 16-bit sums": (update(ADD, (2**24,), 0, 2**23, dtype=torch.bfloat16), None),
+    "crowded 16-bit sums": (update(ADD, (2**10,), 0, 2**23, dtype=torch.bfloat16), "cuda.scatter_atomic"),
+    "crowded products": (update(REDUCE, (128, 1024), 1, 2**16, "prod"), "cuda.scatter_segments"),
+    "sparse products": (update(REDUCE, (2**13, 2048), 1, 512, "prod"), None),
+}
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_call_gets_the_kernel_that_suits_its_shape(name):
+    call, kernel = CHOICES[name]
+    with gems.use("cuda", simulate=True, routing="fastest"):
+        assert gems.explain(*call).kernel == kernel

@@ -57,12 +57,21 @@ def test_around_two_to_the_31_on_the_gpu(name, size):
     assert [call.kernel.split(".")[0] for call in log.calls] == ["cuda"]
 
 
+def added_to_itself(x, picks):
+    return x.index_add(1, picks[: x.size(1)] % x.size(1), x)
+
+
 PAST_THE_LIMIT = {
     "narrow rows": ("cuda.truth", lambda x, picks: x.view(-1, 3).any(1)),
     "odd columns": ("cuda.truth", lambda x, picks: x.all(0)),
     "pixels": ("cuda.copy", lambda x, picks: x.view(-1, 4369, 3).flip(1)),
     "picks along lines": ("cuda.gather_lines", lambda x, picks: x.index_select(1, picks)),
     "writes along lines": ("cuda.copy+cuda.scatter_lines", lambda x, picks: x.index_fill(1, picks, 7)),
+    "short lines": ("cuda.copy+cuda.scatter_slabs", lambda x, picks: added_to_itself(x.view(-1, 255), picks)),
+    "narrow slabs": (
+        "cuda.copy+cuda.scatter_slabs",
+        lambda x, picks: added_to_itself(x.view(-1, 51, 5), picks),
+    ),
 }
 
 

@@ -28,13 +28,14 @@ def target_of(index, update, count, extent, targets, shape, strides, WRAP: tl.co
 @triton.jit
 def bucket(
     edges, keys, ranks, counters, disorder, index, phase, updates, count, extent, targets, surveyors,
-    shape, strides, WRAP: tl.constexpr, WIDE: tl.constexpr,
+    window, shape, strides, WRAP: tl.constexpr, WIDE: tl.constexpr,
     SURVEYORS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A counting sort in four launches of one kernel, which skips its work if the index is sorted.
 
     Each target has `SPREAD` counters far apart, since atomics on one address take turns. Targets
-    get their ranges in no fixed order, which spares a scan across programs.
+    get their ranges in no fixed order, which spares a scan across programs. `PLACE` passes over the
+    updates once for each `window` of targets, so that its random writes meet in the cache.
     """
     program = tl.program_id(0)
     update = lanes(program, BLOCK, False)
@@ -62,15 +63,20 @@ def bucket(
     elif counters is not None:
         surveyor = tl.arange(0, SURVEYORS)
         if tl.max(tl.load(disorder + surveyor, mask=surveyor < surveyors, other=0), axis=0) != 0:
-            live = update < updates
-            shard = counters + program % SPREAD * buckets
-            if phase == COUNT:
-                counter = shard + tl.load(keys + update, mask=live, other=0)
-                tl.store(ranks + update, tl.atomic_add(counter, 1, mask=live, sem="relaxed"), mask=live)
-            elif phase == PLACE:
-                key = tl.load(keys + update, mask=live, other=0)
-                rank = tl.load(shard + key, mask=live, other=0) + tl.load(ranks + update, mask=live, other=0)
-                tl.store(edges + rank, key.to(tl.int64) << 32 | update, mask=live)
+            if phase != ALLOT:
+                tiles = tl.cdiv(updates, BLOCK)
+                update = lanes(program % tiles, BLOCK, False)
+                live = update < updates
+                shard = counters + program % tiles % SPREAD * buckets
+                if phase == COUNT:
+                    counter = shard + tl.load(keys + update, mask=live, other=0)
+                    tl.store(ranks + update, tl.atomic_add(counter, 1, mask=live, sem="relaxed"), mask=live)
+                else:
+                    key = tl.load(keys + update, mask=live, other=0, eviction_policy="evict_first")
+                    rank = tl.load(ranks + update, mask=live, other=0, eviction_policy="evict_first")
+                    live &= (key - program // tiles * window).to(tl.uint32) < window.to(tl.uint32)
+                    rank += tl.load(shard + key, mask=live, other=0)
+                    tl.store(edges + rank, key.to(tl.int64) << 32 | update, mask=live)
             else:
                 sizes = tl.zeros((BLOCK,), tl.int32)
                 for part in tl.static_range(SPREAD):
@@ -81,6 +87,28 @@ def bucket(
                     size = tl.load(counters + part * buckets + update, mask=update < buckets, other=0)
                     tl.store(counters + part * buckets + update, starts, mask=update < buckets)
                     starts += size
+
+
+@triton.jit
+def rank_all(
+    edges, index, updates, count, extent, targets, shape, strides,
+    WRAP: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A stable sort of few updates in one launch: an edge's place is the number of smaller ones."""
+    own = lanes(tl.program_id(0), OWN, False)
+    target = target_of(
+        index, tl.minimum(own, updates - 1), count, extent, targets, shape, strides, WRAP, WIDE
+    )
+    smaller = tl.zeros((OWN, BLOCK), tl.int32)
+    for tile in range(0, tl.cdiv(updates, BLOCK), 4):
+        for ahead in tl.static_range(4):
+            other = lanes(tile + ahead, BLOCK, False)[None, :]
+            read = tl.minimum(other, updates - 1)
+            key = target_of(index, read, count, extent, targets, shape, strides, WRAP, WIDE)
+            key = tl.where(other < updates, key, targets)
+            smaller += (key < target[:, None] + (other < own[:, None]).to(tl.int32)).to(tl.int32)
+    tl.store(edges + tl.sum(smaller, axis=1), target.to(tl.int64) << 32 | own, mask=own < updates)
+    report_bad_index(target < targets)
 
 
 @triton.jit

@@ -87,7 +87,8 @@ def scatter(
             settled = value >= seen
         atomic_extreme(target, value, live & ~settled & (seen == seen), REDUCE)
         if counts is not None:
-            noted &= tl.max((seen == identity(seen, REDUCE)).to(tl.int32), axis=1, keep_dims=True) != 0
+            # Any other value shows in the total itself.
+            noted = live & (value == identity(value, REDUCE))
     if counts is not None:
         if REDUCE == "mean":
             tl.atomic_add(counts, 1, mask=noted, sem="relaxed")
@@ -124,8 +125,11 @@ def stage(
             count = tl.load(counts + locate(read, shape, magics, shifts, count_strides, WIDE))
         if tally is not None:
             count = merged(totals + read - column + tally, total, COPIES).to(tl.int32)
-        result = finish(merged(totals + read, total, COPIES), count + SELF, out.dtype.element_ty, REDUCE)
-        tl.store(target, result, mask=real & (count > 0))
+        combined = merged(totals + read, total, COPIES)
+        reached = count > 0
+        if REDUCE == "amax" or REDUCE == "amin":
+            reached |= combined != identity(combined, REDUCE)
+        tl.store(target, finish(combined, count + SELF, out.dtype.element_ty, REDUCE), mask=real & reached)
     else:
         start = identity(tl.zeros((BLOCK,), totals.dtype.element_ty), REDUCE)
         for copy in tl.static_range(1, COPIES):

@@ -3,17 +3,9 @@
 import triton
 import triton.language as tl
 
-from gems_core.plugin.language import (
-    checked_index,
-    combine,
-    from_ordered,
-    identity,
-    offset,
-    scaled,
-    to_ordered,
-    widen,
-)
+from gems_core.plugin.language import checked_index, offset, scaled, widen
 from gems_cuda.kernels.addressing import report_bad_index
+from gems_cuda.kernels.cells import as_word, untouched, write_back
 from gems_cuda.kernels.shared_memory import fetch, put, reserve, update
 
 
@@ -66,15 +58,6 @@ def gather_lines(
 
 
 @triton.jit
-def untouched(like, REDUCE: tl.constexpr):
-    """The word that a cell starts as. It changes no result, and no float's extreme leaves it there."""
-    word = identity(tl.zeros(like.shape, tl.int32), REDUCE)
-    if REDUCE == "sum" and like.dtype.is_floating():
-        word = identity(word, "amax")  # The bits of -0.0.
-    return word
-
-
-@triton.jit
 def scatter_lines(
     out, source, index, alpha, extent, span, count, lines, out_strides, source_strides, index_strides,
     REDUCE: tl.constexpr, SELF: tl.constexpr, ATOMIC: tl.constexpr, BITS: tl.constexpr, STEP: tl.constexpr,
@@ -97,7 +80,7 @@ def scatter_lines(
         hold(block, out, cells, BITS, 2 * BLOCK)
     else:
         for start in range(0, cells, BLOCK):
-            put(block + (start + lane) * 4, untouched(like, REDUCE), lane < cells - start, 32)
+            put(block + (start + lane) * 4, untouched(like, REDUCE, SELF), lane < cells - start, 32)
     tl.debug_barrier()
 
     index += offset(line, lines, index_strides)
@@ -121,7 +104,7 @@ def scatter_lines(
             update(block + pending_cell * 4, pending, (pending_cell != cell) & (pending_cell >= 0), ATOMIC)
             pending_cell, pending = cell, tl.where(pending_cell == cell, pending + value, value)
         else:
-            update(block + cell * 4, to_ordered(value, REDUCE), live, ATOMIC)
+            update(block + cell * 4, as_word(value, REDUCE), live, ATOMIC)
         sound &= valid
     if ATOMIC == "add.f32":
         update(block + pending_cell * 4, pending, pending_cell >= 0, ATOMIC)
@@ -129,11 +112,6 @@ def scatter_lines(
 
     for start in range(0, cells, BLOCK):
         live = lane < cells - start
-        total = fetch(block + tl.where(live, start + lane, 0) * (BITS // 8), BITS)
-        if REDUCE != "assign":
-            live &= total != untouched(like, REDUCE)
-            total = total.to(like.dtype, bitcast=True) if REDUCE == "sum" else from_ordered(total, like.dtype)
-            if SELF:
-                total = combine(widen(tl.load(out + start + lane, mask=live)), total, REDUCE)
-        tl.store(out + start + lane, total.to(out.dtype.element_ty), mask=live)
+        address = block + tl.where(live, start + lane, 0) * (BITS // 8)
+        write_back(out + start + lane, address, live, REDUCE, SELF, BITS, 0)
     report_bad_index(sound)

@@ -34,7 +34,10 @@ def put(address, word, live, BITS: tl.constexpr):
 
 @triton.jit
 def update(address, value, live, ATOMIC: tl.constexpr):
-    """`ATOMIC` is an operation and the type of `value`, such as ``add.f32``."""
+    """`ATOMIC` is an operation and the type of `value`, such as ``add.f32``.
+
+    It repeats `put`'s text, since Triton cannot pass a formatted string to a function.
+    """
     word = value.to(tl.int32, bitcast=True)
     tl.inline_asm_elementwise(
         f"{{ .reg .pred live; setp.ge.s32 live, $1, 0; @live red.shared.{ATOMIC} [$1], $2; }}",

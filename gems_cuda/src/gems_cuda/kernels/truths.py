@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from gems_core.plugin.language import lanes, widen
-from gems_cuda.kernels.addressing import locate, spread, turned
+from gems_cuda.kernels.addressing import locate, spread
 
 
 @triton.jit
@@ -198,5 +198,5 @@ def truth_across(
         place = target + element * out_step
         if period is not None:
             lane = tl.arange(0, VECTOR)[None, :] * PACKED + element
-            place = out + turned(row * (VECTOR * PACKED) % period, lane, period) * out_step
+            place = out + (row * (VECTOR * PACKED) + lane) % period * out_step
         answer(place, tl.max(own, axis=0) != 0, row < rows, EVERY, SPLIT)

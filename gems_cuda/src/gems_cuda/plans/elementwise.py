@@ -21,6 +21,7 @@ from gems_core.plugin import (
     Scratch,
     ceil_div,
     contiguous_strides,
+    is_contiguous,
 )
 from gems_cuda.kernels import elementwise
 from gems_cuda.plans import tiling
@@ -31,9 +32,10 @@ _STAGE_BLOCK = 1024
 _WIDE_ROW_BYTES = 64
 _SECTOR_BYTES = 32
 _COPIES = 4
+_CROWD = 8
+_NEARBY_BYTES = 512
 _EXACT_FLOATS = 2**24
 _MOST_CELLS_PER_ELEMENT = 4
-_LEAST_SORTED_ELEMENTS_PER_UNIT = 2**16
 
 
 def space(problem: Scatter, hardware: Hardware) -> Space:
@@ -45,9 +47,18 @@ def needs_fixed_order(problem: Scatter) -> bool:
     return problem.deterministic and (problem.reduce == "assign" or not exact)
 
 
+def is_crowded(problem: Scatter) -> bool:
+    return problem.count >= problem.extent * _CROWD
+
+
 def has_wide_rows(problem: Scatter) -> bool:
-    contiguous = problem.out.strides[-1] == 1 and problem.source.strides[-1] in (0, 1)
-    return contiguous and problem.columns[-1] * problem.width >= _WIDE_ROW_BYTES
+    """Whether an index entry stands for a long run of the source, and of the output unless that is small."""
+    strides = problem.split(problem.source)[2]
+    run = problem.columns[-1] if strides[-1] in (0, 1) else 1
+    if is_contiguous(problem.columns, strides):
+        run = problem.row_length
+    writes_well = problem.out.strides[-1] == 1 or is_crowded(problem)
+    return writes_well and run * problem.width >= _WIDE_ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -70,10 +81,26 @@ def _output(problem: Scatter) -> _Destination:
 
 
 def _no_gain(problem: Scatter) -> str | None:
-    """Only the scatter operators have groups, and stock's kernel for them is bound as ours is."""
+    """Only the scatter operators have groups. The only sum that wraps is `index_put`, which stock sorts."""
+    narrow_sum = problem.reduce == "sum" and problem.dtype != problem.accumulator
+    nearby = problem.reduce == "assign" and problem.extent * problem.stride * problem.width <= _NEARBY_BYTES
+    if nearby or (narrow_sum and is_crowded(problem)):
+        return None
     if problem.groups != (1,) and problem.row_length == 1 and problem.reduce in ("assign", "sum"):
         return "each element is one request to the L2 cache, in stock's kernel too"
+    if narrow_sum and problem.count <= problem.extent and problem.include_self and not problem.wrap_negative:
+        return "stock adds so few updates in place, sooner than a wide copy of the output is made"
     return None
+
+
+def _repays_sorting(problem: Scatter, direct: bool, hardware: Hardware) -> bool:
+    """Atomics straight on the output are one launch against a sort's several, and sums' are the quickest."""
+    units = hardware.compute_units
+    if not direct or problem.out.strides[-1] != 1:
+        staged = problem.targets * problem.row_length * 2
+        return problem.elements >= units * 2**15 and problem.elements + staged >= units * 2**16
+    least_bytes = units * (2**20 if problem.reduce == "sum" else problem.width * 2**16)
+    return problem.updates > problem.targets and problem.elements * problem.width >= least_bytes
 
 
 def plan_stores(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -89,16 +116,11 @@ def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan |
     direct = problem.dtype == problem.accumulator and problem.include_self and problem.reduce != "mean"
     cells = problem.targets * problem.row_length
     if not tiling.asked_for(ATOMIC, config):
-        # Vector atomics straight on the output are one launch against a sort's six, so they hold out longer.
-        least = _LEAST_SORTED_ELEMENTS_PER_UNIT * (4 if direct and problem.reduce == "sum" else 1)
-        repays_sorting = problem.elements >= hardware.compute_units * least
-        if has_wide_rows(problem) and repays_sorting and not (direct and problem.updates <= problem.targets):
+        if has_wide_rows(problem) and _repays_sorting(problem, direct, hardware):
             return Decline("sorting wide rows by target is faster")
-        if (
-            not direct
-            and cells > problem.elements * _MOST_CELLS_PER_ELEMENT
-            and tiling.fills_the_chip(cells, hardware)
-        ):
+        # Stock's mean goes over the whole output too.
+        most_cells = problem.elements * _MOST_CELLS_PER_ELEMENT * (2 if problem.reduce == "mean" else 1)
+        if not direct and cells >= most_cells and tiling.fills_the_chip(cells, hardware):
             return Decline("a wide copy of the output would cost more than the updates")
     if direct and _copies(problem, hardware) == 1:
         return Plan(
@@ -109,7 +131,7 @@ def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan |
 
 def _copies(problem: Scatter, hardware: Hardware) -> int:
     """How many copies of a sum to keep, if its targets are few enough for some to be very popular."""
-    crowded = problem.count >= max(problem.extent * _COPIES * 2, hardware.compute_units * 4096)
+    crowded = is_crowded(problem) and problem.count >= hardware.compute_units * 4096
     held = problem.targets * problem.row_length * problem.accumulator.itemsize * _COPIES
     return (
         _COPIES
@@ -193,6 +215,18 @@ def _hop(tiles: int) -> int:
     return next(hop for hop in itertools.count(tiles * 5 // 13) if math.gcd(hop, tiles) == 1)
 
 
+def _lane_order(problem: Scatter, to: _Destination) -> list[int]:
+    """Lanes follow the source through memory, unless it is one value or cuts across the output's rows."""
+    axis = len(problem.groups)
+    strides = problem.source.strides if problem.source.strides[axis] else to.strides
+    order = _memory_order(problem.shape, strides, to.tally)
+    for first in range(axis + 1, len(problem.shape)):
+        row = problem.shape[first:]
+        if is_contiguous(row, to.strides[first:]) and math.prod(row) * problem.width >= _SECTOR_BYTES:
+            return sorted(order, key=lambda axis: axis * (axis >= first))
+    return order
+
+
 def _scatter(
     problem: Scatter,
     to: _Destination,
@@ -202,10 +236,7 @@ def _scatter(
     atomic: bool,
 ) -> Launch:
     axis = len(problem.groups)
-    # Lanes follow the source through memory, or the output where the source is one value.
-    order = _memory_order(
-        problem.shape, problem.source.strides if problem.source.strides[axis] else to.strides, to.tally
-    )
+    order = _lane_order(problem, to)
 
     def over_updates(strides: Shape) -> Shape:
         return _picked((*strides[:axis], 0, *strides[axis + 1 :]), order)
@@ -213,9 +244,9 @@ def _scatter(
     shape, width = _picked(problem.shape, order), to.pointer.dtype.itemsize
     out = Layout(over_updates(to.strides), to.alignment)
     source = Layout(_picked(problem.source.strides, order), problem.source.alignment)
-    # Extremes stay scalar: there is no vector atomic for them, and neighbouring lanes coalesce.
+    # Only a float32 sum has a vector atomic. The others stay scalar, so that neighbouring lanes coalesce.
     extreme = atomic and problem.reduce in ("amax", "amin")
-    vectorised = order[-1] > axis and not extreme
+    vectorised = order[-1] > axis and not (extreme or (atomic and to.pointer.dtype != torch.float32))
     vector = (
         tiling.whole_vector(width, shape[-1], out.run_divisor(width, to.strides[axis])) if vectorised else 1
     )

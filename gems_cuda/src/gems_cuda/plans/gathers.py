@@ -21,7 +21,7 @@ from gems_core.plugin import (
 from gems_cuda.kernels import gathers
 from gems_cuda.plans import tiling
 from gems_cuda.plans.copies import ragged_stream, ragged_vector, stream, widened
-from gems_cuda.plans.tiling import VECTOR_BYTES, Space
+from gems_cuda.plans.tiling import VECTOR_BYTES, WORD_BYTES, Space
 
 STAGED = "cuda.gather_staged"
 _MOST_STAGED_BYTES = 64 * 2**10
@@ -30,6 +30,9 @@ _LONG_ROW_BYTES = 2**16
 _SLICE_BYTES = 4096
 _LEAST_SLICE_BYTES = 256
 _MOST_STAGED_PER_TAKEN = 4
+_LEAST_RAGGED_ROW = 6
+_LEAST_STAGED_BYTES = 512
+_LEAST_STAGED_ROWS = 8
 
 
 def direct_space(problem: Gather, hardware: Hardware) -> Space:
@@ -52,16 +55,23 @@ def plan_direct(problem: Gather, hardware: Hardware, config: Config) -> Plan:
     }
     # The output is written once, whereas the source's rows may be wanted again.
     policy = "evict_first" if by_rows and problem.shape[-1] * width >= _LEAST_LINE_BYTES else ""
-    if by_rows and (ragged := ragged_vector(problem, hardware, problem.shape[-1])):
+    # Lone elements of a few neighbouring lanes share one request, where a vector's would take one each.
+    long_rows = by_rows and problem.shape[-1] >= config.get("ragged", _LEAST_RAGGED_ROW)
+    if (
+        long_rows
+        and problem.source.strides[-1] == 1
+        and (ragged := ragged_vector(problem, hardware, problem.shape[-1]))
+    ):
         grid, args, warps = ragged_stream(problem, ragged, config, policy)
         args |= {**indexing, "index_strides": problem.index.strides}
         return Plan([Launch(gathers.gather_ragged, grid, args, tiling.checked_options(hardware, warps))])
 
     if by_rows:
         problem = _in_slices(problem, config.get("slice_bytes", _slice_bytes(problem, hardware)) // width)
-    if not by_rows and tiling.fills_the_chip(problem.elements, hardware):
+    scattered = not by_rows or problem.source.strides[-1] > 1
+    if scattered and tiling.fills_the_chip(problem.elements, hardware):
         # Large programs keep a multiprocessor on one stretch of the source, which its L1 cache then holds.
-        config = {"warps": 16, **config}
+        config = {"warps": 16, "unroll": 1 if width < WORD_BYTES else 2, **config}
     elif not policy:
         config = {"unroll": 1, **config}
     vector = tiling.whole_vector(width, problem.shape[-1], problem.out.run_divisor(width))
@@ -117,6 +127,14 @@ def _take_last(axes: list[_Axis], candidates: list[_Axis]) -> _Axis:
     return axes.pop(axes.index(candidates[-1]))
 
 
+def _suits_the_l1_cache(problem: Gather, across: _Axis | None) -> bool:
+    """A warp's picks touch few of its lines, or are wide, or come from one small table."""
+    if across:
+        return problem.extent < _LEAST_STAGED_ROWS or across.size * problem.width < _LEAST_LINE_BYTES
+    short = problem.extent * problem.width < _LEAST_STAGED_BYTES
+    return short or problem.width > WORD_BYTES or not any(problem.source.strides)
+
+
 def staged_space(problem: Gather, hardware: Hardware) -> Space:
     return {"warps": (4, 8, 16), "taken": (1024, 2048, 4096, 8192), "rounds": (4, 16)}
 
@@ -147,13 +165,16 @@ def plan_staged(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
         picks = min(taken, count.size)
         lanes = min(staged // extent, taken // picks, lane.size)
     # A long line with an index of its own would be staged several times over, where `lines` holds it once.
-    most_staged = _MOST_STAGED_PER_TAKEN if across or repeat.size > 1 or count.size <= taken else 1
-    dense_enough = picks * most_staged >= extent and picks * lanes * _MOST_STAGED_PER_TAKEN >= taken
-    if not (
-        (dense_enough and tiling.fills_the_chip(problem.elements, hardware))
-        or tiling.asked_for(STAGED, config)
-    ):
-        return Decline("too little would be picked from what is staged")
+    cheap = lane.size * width % VECTOR_BYTES == 0 if across else repeat.size > 1 or count.size <= taken
+    dense_enough = (
+        picks * (_MOST_STAGED_PER_TAKEN if cheap else 1) >= extent
+        and picks * min(lanes, lane.size) * _MOST_STAGED_PER_TAKEN >= taken
+    )
+    if not tiling.asked_for(STAGED, config):
+        if not (dense_enough and tiling.fills_the_chip(problem.elements, hardware)):
+            return Decline("too little would be picked from what is staged")
+        if _suits_the_l1_cache(problem, lane if across else None):
+            return Decline("the L1 cache serves these picks as quickly")
 
     tile = (picks, lanes, min(repeat.size, config.get("rounds", 8)))
     grid = [*axes, repeat.tiled(tile[2]), lane.tiled(lanes), count.tiled(picks)]

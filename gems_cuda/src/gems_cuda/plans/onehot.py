@@ -26,6 +26,7 @@ from gems_cuda.plans.tiling import Space
 NAME = "cuda.scatter_product"
 _LONGEST_AXIS = 1024
 _LEAST_SIDE = 32
+_CROWD = 16
 
 
 def space(problem: Scatter, hardware: Hardware) -> Space:
@@ -49,6 +50,12 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     )
     if not (suits or tiling.asked_for(NAME, config)):
         return Decline("tiles would be mostly empty")
+    if (
+        problem.groups == (1,)
+        and problem.count < problem.extent * _CROWD
+        and not tiling.asked_for(NAME, config)
+    ):
+        return Decline("one index with few repeats is summed sooner in shared memory")
 
     steps, axis = [], len(problem.groups)
     source: Pointer | Scratch = Pointer("source", problem.dtype)

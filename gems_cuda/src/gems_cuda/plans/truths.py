@@ -103,7 +103,7 @@ def _fold(problem: Truth) -> int:
     """The lines that `_folded` should take side by side, or 1."""
     fold = VECTOR_BYTES // math.gcd(problem.rows * problem.width, VECTOR_BYTES)
     dense_columns = problem.source.strides == (1, problem.rows) and problem.source.alignment >= VECTOR_BYTES
-    return fold if dense_columns and problem.rows >= WARP and problem.length >= fold * _SHORT_ROW else 1
+    return fold if dense_columns and problem.rows > 1 and problem.length >= fold * _SHORT_ROW else 1
 
 
 def _narrow(problem: Truth, config: Config) -> Launch:
@@ -150,7 +150,7 @@ def _reduction(problem: Truth, large: bool, hardware: Hardware, config: Config) 
     in_vectors = words.width * words.vector == VECTOR_BYTES
     unaligned = large and not in_vectors and reduced == (1,) and problem.width <= WORD_BYTES
     short = problem.length == 1 or (large and problem.length < _SHORT_ROW and words.elements == 1)
-    if problem.rows >= WARP and (short or kept[-1] < reduced[-1]):
+    if problem.rows >= (2 if large else WARP) and (short or kept[-1] < reduced[-1]):
         method = _across(problem, warps * WARP, unroll, large, hardware.compute_units, config)
     elif unaligned and problem.length * problem.width >= _LEAST_UNALIGNED_BYTES:
         method = _unaligned(problem, warps * WARP * max(unroll // 2, 1))
@@ -235,6 +235,8 @@ def _across(problem: Truth, threads: int, unroll: int, large: bool, units: int, 
             else _LINE_BYTES
         )
         rows = config.get("line_bytes", line_bytes) // vector_bytes
+        if large and splits_anyway and args["rows"] < threads and "line_bytes" not in config:
+            rows = next_power_of_2(args["rows"])
         columns, steps = max(threads // rows, 1), unroll * (4 if vector_bytes < WORD_BYTES else 2)
     args |= {
         "out_step": problem.out.strides[-1],

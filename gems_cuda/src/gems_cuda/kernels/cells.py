@@ -1,0 +1,44 @@
+"""The words in shared memory that stand for a scatter's output elements while updates arrive."""
+
+import triton
+import triton.language as tl
+
+from gems_core.plugin.language import combine, finish, from_ordered, identity, to_ordered, widen
+from gems_cuda.kernels.shared_memory import fetch
+
+
+@triton.jit
+def untouched(like, REDUCE: tl.constexpr, SELF: tl.constexpr):
+    """The word that a cell starts as. It changes no result, and no float's extreme leaves it there."""
+    word = identity(tl.zeros(like.shape, tl.int32), REDUCE)
+    if (REDUCE == "sum" or REDUCE == "mean") and (SELF and like.dtype.is_floating()):
+        word = identity(word, "amax")  # The bits of -0.0.
+    return word
+
+
+@triton.jit
+def as_word(value, REDUCE: tl.constexpr):
+    return to_ordered(value, REDUCE) if REDUCE == "amax" or REDUCE == "amin" else value
+
+
+@triton.jit
+def write_back(
+    target, address, live, REDUCE: tl.constexpr, SELF: tl.constexpr, BITS: tl.constexpr, TALLY: tl.constexpr
+):
+    """Store the results of the cells at `address`. Their counts lie `TALLY` bytes on, unless that is 0."""
+    total = fetch(address, BITS)
+    count = total * 0
+    if REDUCE != "assign":
+        like = widen(tl.zeros(total.shape, target.dtype.element_ty))
+        if TALLY:
+            count = fetch(address + TALLY, 32)
+            live &= count > 0
+        else:
+            live &= total != untouched(like, REDUCE, SELF)
+        if REDUCE == "amax" or REDUCE == "amin":
+            total = from_ordered(total, like.dtype)
+        else:
+            total = total.to(like.dtype, bitcast=True)
+        if SELF:
+            total = combine(widen(tl.load(target, mask=live)), total, REDUCE)
+    tl.store(target, finish(total, count + SELF, target.dtype.element_ty, REDUCE), mask=live)

@@ -1,0 +1,120 @@
+"""The steps that bring each target's updates together, in one of three ways."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gems_core.plugin import Config, Hardware, Launch, Pointer, Scatter, Scratch, Sort, ceil_div
+from gems_cuda.kernels import buckets
+from gems_cuda.plans import tiling
+from gems_cuda.plans.elementwise import needs_fixed_order
+from gems_cuda.plans.tiling import Shape
+
+_BUCKET_BLOCK = 1024
+_SURVEYORS = 512
+_MOST_SPREAD = 8
+_MOST_PASSES = 8
+_MOST_TARGETS_PER_UPDATE = 16
+_MOST_RANKED_PER_UNIT = 64
+_RANKED_TOGETHER = 8
+
+SPACE = {"spread": (1, 2, 4, _MOST_SPREAD), "passes": (1, 2, 4, _MOST_PASSES)}
+
+
+def grouped(
+    problem: Scatter, edges: Scratch, hardware: Hardware, config: Config
+) -> tuple[list[Launch | Sort], int]:
+    """The steps that fill `edges`, and the fewest elements that repay them."""
+    units = hardware.compute_units
+    if problem.updates <= units * config.get("ranked", _MOST_RANKED_PER_UNIT):
+        return [_ranking(problem, edges, hardware)], units * 2**14
+    sparse = problem.targets > max(problem.updates * _MOST_TARGETS_PER_UPDATE, 2**16)
+    if needs_fixed_order(problem) or sparse or (problem.targets + 1) * _MOST_SPREAD >= tiling.INT32_LIMIT:
+        return _sorting(problem, edges, hardware), units * 2**17
+    return _counting(problem, edges, hardware, config), units * 2**15
+
+
+def by_group(problem: Scatter, groups: Shape, last: int) -> Shape:
+    """Values for the groups and one more axis; a single group is left out, which saves a division."""
+    return (last,) if problem.groups == (1,) else (*groups, last)
+
+
+def _index_args(problem: Scatter) -> dict[str, Any]:
+    return {
+        "index": Pointer("index", problem.index_dtype),
+        "updates": problem.updates,
+        "count": problem.count,
+        "extent": problem.extent,
+        "targets": problem.targets,
+        "shape": by_group(problem, problem.groups, problem.count),
+        "strides": by_group(problem, *problem.split(problem.index)[:2]),
+        "WRAP": problem.wrap_negative,
+        "WIDE": problem.wide,
+    }
+
+
+def _ranking(problem: Scatter, edges: Scratch, hardware: Hardware) -> Launch:
+    args = {"edges": edges, **_index_args(problem), "OWN": _RANKED_TOGETHER, "BLOCK": 8 * tiling.WARP}
+    programs = ceil_div(problem.updates, _RANKED_TOGETHER)
+    return Launch(buckets.rank_all, (programs,), args, tiling.checked_options(hardware, 8))
+
+
+def _bucket(problem: Scatter, hardware: Hardware, phase: Any, programs: int, **args: Any) -> Launch:
+    args |= {
+        "keys": Scratch("keys", torch.int32, problem.updates),
+        **_index_args(problem),
+        "phase": phase.value,
+        "surveyors": _surveyors(problem, hardware),
+        "SURVEYORS": _SURVEYORS,
+        "BLOCK": _BUCKET_BLOCK,
+    }
+    return Launch(buckets.bucket, (programs,), args, tiling.checked_options(hardware, 16))
+
+
+def _surveyors(problem: Scatter, hardware: Hardware) -> int:
+    """No more than run at once, since a few left for a second wave would double the time."""
+    counters = min(problem.targets, problem.updates * _MOST_TARGETS_PER_UPDATE)
+    return min(
+        ceil_div(max(problem.updates, counters), _BUCKET_BLOCK), hardware.compute_units * 3, _SURVEYORS
+    )
+
+
+def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Config) -> list[Launch | Sort]:
+    spread, bucket_count = config.get("spread", 4), problem.targets + 1
+    passes = config.get("passes", _passes(problem, hardware))
+    shared = {
+        "window": ceil_div(bucket_count, passes),
+        "SPREAD": spread,
+        "edges": edges,
+        "ranks": Scratch("ranks", torch.int32, problem.updates),
+        "counters": Scratch("counters", torch.int32, spread * bucket_count + 1),
+        "disorder": Scratch("disorder", torch.int32, _SURVEYORS),
+    }
+    tiles = ceil_div(problem.updates, _BUCKET_BLOCK)
+    phases = (
+        (buckets.SURVEY, _surveyors(problem, hardware)),
+        (buckets.COUNT, tiles),
+        (buckets.ALLOT, ceil_div(bucket_count, _BUCKET_BLOCK)),
+        (buckets.PLACE, tiles * passes),
+    )
+    return [_bucket(problem, hardware, phase, programs, **shared) for phase, programs in phases]
+
+
+def _passes(problem: Scatter, hardware: Hardware) -> int:
+    """Each costs a read of the keys and ranks, and should write no more edges than stay in the cache."""
+    edge_bytes = problem.updates * torch.int64.itemsize
+    return min(ceil_div(edge_bytes * 3 // 2, hardware.cache_bytes or edge_bytes * 2), _MOST_PASSES)
+
+
+def _sorting(problem: Scatter, edges: Scratch, hardware: Hardware) -> list[Launch | Sort]:
+    unused = dict.fromkeys(("edges", "ranks", "counters", "disorder", "window"))
+    survey = _bucket(problem, hardware, buckets.SURVEY, _surveyors(problem, hardware), SPREAD=1, **unused)
+    keys, order = (
+        Scratch("sorted_keys", torch.int32, problem.updates),
+        Scratch("order", torch.int64, problem.updates),
+    )
+    args = {"edges": edges, "keys": keys, "order": order, "updates": problem.updates, "BLOCK": _BUCKET_BLOCK}
+    pairing = Launch(buckets.pair, (ceil_div(problem.updates, _BUCKET_BLOCK),), args)
+    return [survey, Sort(survey.args["keys"], keys, order), pairing]

@@ -1,0 +1,64 @@
+"""What the plans that hold their output or source in shared memory have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gems_core.plugin import Decline, Hardware, Pointer, Scatter, next_power_of_2
+from gems_cuda.plans.elementwise import needs_fixed_order
+from gems_cuda.plans.tiling import WARP, WORD_BYTES
+
+KIB = 2**10
+MOST_WARPS = 32
+NO_BLOCK = Decline("this Triton cannot be asked for more shared memory")
+NO_ATOMIC = Decline("no atomic on one word gives this result")
+_TRITONS_OWN_BYTES = 3 * KIB
+# Few sizes of block, since each is a variant, and the fewest warps that keep a multiprocessor busy with each.
+_WARPS = {4 * KIB: 2, 16 * KIB: 4, 47 * KIB: 16, 96 * KIB: 16, 130 * KIB: 32}
+_WARPS_PER_UNIT = 64
+_LEAST_WARPS_PER_UNIT = 24
+_LEAST_INDICES_PER_THREAD = 4
+
+
+def largest_block(hardware: Hardware) -> int:
+    return (hardware.local_memory_bytes or 0) - _TRITONS_OWN_BYTES
+
+
+def block_for(held_bytes: int, hardware: Hardware) -> int:
+    return min([largest_block(hardware), *(size for size in _WARPS if size >= held_bytes)])
+
+
+def warps_for(block_bytes: int, programs: int, indices: int, hardware: Hardware) -> tuple[int, bool]:
+    """The warps of a program that goes through so many `indices`, and whether the chip is then busy."""
+    fewest = _WARPS.get(block_bytes, MOST_WARPS)
+    # Where programs are few, each needs more warps to keep enough loads in flight.
+    fed = indices // (WARP * _LEAST_INDICES_PER_THREAD)
+    useful = min(hardware.compute_units * _WARPS_PER_UNIT // programs, fed, MOST_WARPS)
+    warps = max(next_power_of_2(useful + 1) // 2, fewest)
+    return warps, fed >= fewest and programs * warps >= hardware.compute_units * _LEAST_WARPS_PER_UNIT
+
+
+def fits_a_word(problem: Scatter) -> bool:
+    return problem.width <= WORD_BYTES and problem.reduce != "prod" and not needs_fixed_order(problem)
+
+
+def needs_counts(problem: Scatter) -> bool:
+    """Without the output's own value, a cell must show that it was reached, as a float's extreme does."""
+    shows = problem.dtype.is_floating_point and problem.reduce != "sum"
+    return problem.reduce == "mean" or not (problem.reduce == "assign" or problem.include_self or shows)
+
+
+def cell_bytes(problem: Scatter) -> int:
+    return problem.width if problem.reduce == "assign" else WORD_BYTES
+
+
+def scatter_args(problem: Scatter) -> dict[str, Any]:
+    add = "add.f32" if problem.dtype.is_floating_point else "add.s32"
+    return {
+        "out": Pointer("out", problem.dtype),
+        "source": Pointer("source", problem.dtype),
+        "alpha": Pointer("alpha", problem.accumulator) if problem.scaled else None,
+        "REDUCE": problem.reduce,
+        "SELF": problem.include_self,
+        "ATOMIC": {"sum": add, "mean": add, "amax": "max.s32", "amin": "min.s32"}.get(problem.reduce),
+    }

@@ -1,0 +1,108 @@
+"""The plan for Scatter along an axis so short that shared memory holds it for several lines at once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from gems_core.plugin import Config, Decline, Hardware, Launch, Plan, Pointer, Scatter, ceil_div
+from gems_cuda.kernels import slabs
+from gems_cuda.plans import shared_memory, tiling
+from gems_cuda.plans.elementwise import has_wide_rows
+from gems_cuda.plans.shared_memory import KIB
+from gems_cuda.plans.tiling import WARP, Shape, Space
+
+NAME = "cuda.scatter_slabs"
+_USUAL_BYTES = 16 * KIB
+_SECTOR_BYTES = 32
+_LEAST_ASSIGNED_BYTES = 768
+_OPERANDS = ("out", "source", "index")
+
+
+def space(problem: Scatter, hardware: Hardware) -> Space:
+    return {"warps": (4, 8, 16, 32), "unroll": (2, 4), "updates": (2048, 4096, 16384)}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    size: int = 1
+    strides: Shape = (0, 0, 0)
+    """One for each of `_OPERANDS`."""
+
+
+def _axes(problem: Scatter) -> tuple[list[_Axis], _Axis, _Axis]:
+    """The outer axes from the outermost, the indexed one, and the output's fastest if that is another."""
+    layouts = (problem.out, problem.source, problem.index)
+    axes = [
+        _Axis(size, tuple(layout.strides[axis] for layout in layouts))
+        for axis, size in enumerate(problem.shape)
+    ]
+    indexed = _Axis(problem.count, (problem.stride, *axes.pop(len(problem.groups)).strides[1:]))
+    outer = sorted((axis for axis in axes if axis.size > 1), key=lambda axis: -axis.strides[0])
+    # An axis of one element has any stride, so the source's order decides then.
+    judge = 0 if problem.extent > 1 else 1
+    inner = outer.pop() if outer and outer[-1].strides[judge] < indexed.strides[judge] else _Axis()
+    return outer or [_Axis()], indexed, inner
+
+
+def _is_coalesced(problem: Scatter, indexed: _Axis, inner: _Axis) -> bool:
+    if problem.reduce != "assign":
+        return has_wide_rows(problem)
+    _, source_step, index_step = indexed.strides
+    short = problem.extent * problem.width < _LEAST_ASSIGNED_BYTES
+    return inner.size > 1 or index_step != 1 or (short and source_step in (0, 1))
+
+
+def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
+    if "shared_bytes" not in hardware.options:
+        return shared_memory.NO_BLOCK
+    if not shared_memory.fits_a_word(problem):
+        return shared_memory.NO_ATOMIC
+    outer, indexed, inner = _axes(problem)
+    counted, cell_bytes = shared_memory.needs_counts(problem), shared_memory.cell_bytes(problem)
+    line_bytes = problem.extent * cell_bytes * (1 + counted)
+    least_lanes = min(inner.size, _SECTOR_BYTES // problem.width)
+    room = shared_memory.largest_block(hardware) // line_bytes
+    if room < least_lanes or problem.count * WARP * 2 >= tiling.INT32_LIMIT:
+        return Decline("the indexed axis is too long for shared memory")
+
+    lines = max(min(_USUAL_BYTES // line_bytes, config.get("updates", 4096) // problem.count), 1)
+    wanted = max(lines // WARP * WARP, WARP if line_bytes * WARP <= 47 * KIB else least_lanes)
+    lanes = inner.size if inner.size <= min(wanted * 3 // 2, room) else wanted
+    all_layers = math.prod(axis.size for axis in outer)
+    layers = min(max(lines // lanes, 1), all_layers)
+    programs = ceil_div(all_layers, layers) * ceil_div(inner.size, lanes)
+    block_bytes = shared_memory.block_for(max(layers * lanes * line_bytes, _USUAL_BYTES), hardware)
+    warps, busy = shared_memory.warps_for(block_bytes, programs, layers * lanes * problem.count, hardware)
+    if not tiling.asked_for(NAME, config):
+        if not (
+            busy and problem.count * 4 >= problem.extent and tiling.fills_the_chip(problem.elements, hardware)
+        ):
+            return Decline("the slabs are too few, or too little of each is used")
+        if _is_coalesced(problem, indexed, inner):
+            return Decline("the updates would reach the output in whole sectors all the same")
+
+    # An index that no two lines share comes from memory, which takes more warps to wait for.
+    warps = config.get("warps", max(warps, 8) if problem.row_length == 1 else warps)
+    args = {
+        **shared_memory.scatter_args(problem),
+        "index": Pointer("index", problem.index_dtype),
+        "layers": layers,
+        "all_layers": all_layers,
+        "all_lanes": inner.size,
+        **tiling.shape_args((problem.extent, lanes), "cell_sizes", "cell_"),
+        **tiling.shape_args((problem.count, lanes), "update_sizes", "update_"),
+        **tiling.shape_args(tuple(axis.size for axis in outer), "outer"),
+        "COUNTED": counted,
+        "BITS": 8 * cell_bytes,
+        "ACROSS": inner.size > 1,
+        "WRAP": problem.wrap_negative,
+        "WIDE": problem.wide,
+        "BYTES": block_bytes,
+        "BLOCK": warps * WARP * config.get("unroll", 4),
+    }
+    for position, role in enumerate(_OPERANDS):
+        args[f"{role}_strides"] = tuple(axis.strides[position] for axis in outer)
+        args[f"{role}_steps"] = (indexed.strides[position], inner.strides[position])
+    options = {**tiling.checked_options(hardware, warps), "shared_bytes": block_bytes}
+    return Plan([Launch(slabs.scatter_slabs, (programs,), args, options)])
