@@ -22,8 +22,8 @@ from gems_core.dispatch import recording
 
 LARGE_SCALE = 10
 SWEEP_LENGTHS = 1000
-# Interleaved rounds, and the seconds that each aims to last.
-ROUNDS = {"tiny": (15, 0.01), "models": (21, 0.05)}
+# The fewest interleaved rounds, the seconds that each aims to last, and how long to wait for a quiet host.
+ROUNDS = {"tiny": (15, 0.01, 2.0), "models": (21, 0.05, 45.0)}
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,8 @@ def _time(row: Row, result: Result, scope: Scope, run: Run, call: Call, device: 
 
 
 def _time_on_host(row: Row, result: Result, scope: Scope, run: Run, stock: Run, device: Device) -> None:
-    result.stock_us, result.us = device.interleave([(nullcontext, stock), (scope, run)], *ROUNDS[row.set])
+    theirs, ours = device.interleave([(nullcontext, stock), (scope, run)], *ROUNDS[row.set])
+    result.stock_us, result.us, result.spread = theirs.us, ours.us, max(theirs.spread, ours.spread)
 
 
 def _note_calls(row: Row, calls: Sequence[recording.Call]) -> None:

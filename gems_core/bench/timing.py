@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import cached_property
 from time import perf_counter
 from typing import TypeVar
@@ -21,6 +23,28 @@ REPEATS = 15
 FLUSH_BYTES = 256 * 2**20
 _LEAST_HEAD_START_US = 200
 _MOST_HEAD_START_US = 3000
+FASTEST_ROUNDS = 5
+SETTLED_SPREAD = 0.02
+
+
+@dataclass
+class Rounds:
+    """Wall times. A shared host only ever adds to them, for seconds on end, so the fastest few count."""
+
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def us(self) -> float:
+        return statistics.median(self._fastest)
+
+    @property
+    def spread(self) -> float:
+        """How much longer the slowest of those took than the fastest, as a fraction."""
+        return self._fastest[-1] / self._fastest[0] - 1
+
+    @property
+    def _fastest(self) -> list[float]:
+        return sorted(self.times)[:FASTEST_ROUNDS]
 
 
 class Device:
@@ -57,18 +81,26 @@ class Device:
         target = torch.empty_like(source)
         return self.time(lambda: torch.neg(source, out=target))
 
-    def interleave(self, contenders: Sequence[tuple[Scope, Run]], rounds: int, round_s: float) -> list[float]:
-        """Each contender's median wall time per call in a loop. They take turns, as hosts drift."""
-        samples: list[list[float]] = [[] for _ in contenders]
-        loops = [1] * len(contenders)
-        for _ in range(rounds):
+    def interleave(
+        self, contenders: Sequence[tuple[Scope, Run]], rounds: int, round_s: float, patience_s: float = 0.0
+    ) -> list[Rounds]:
+        """Each contender's wall time per call in a loop. They take turns, as hosts drift.
+
+        After `rounds`, they go on until the fastest of each agree or `patience_s` have passed in all.
+        """
+        results, loops = [Rounds() for _ in contenders], [1] * len(contenders)
+        deadline = perf_counter() + patience_s
+        for done in itertools.count(1):
             for position, (scope, run) in enumerate(contenders):
                 with scope():
                     run()  # Entering a scope may have emptied its caches.
-                    if not samples[position]:
+                    if done == 1:
                         loops[position] = max(1, int(round_s / self._loop_s(run, 1)))
-                    samples[position].append(self._loop_s(run, loops[position]) * 1e6)
-        return [statistics.median(times) for times in samples]
+                    results[position].times.append(self._loop_s(run, loops[position]) * 1e6)
+            settled = all(result.spread <= SETTLED_SPREAD for result in results)
+            if done >= rounds and (settled or perf_counter() >= deadline):
+                break
+        return results
 
     def wall_s(self, run: Callable[[], T]) -> tuple[T, float]:
         """The result of one call, and the seconds until the device had finished it."""
