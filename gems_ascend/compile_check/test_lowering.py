@@ -60,6 +60,16 @@ def test_only_workloads_with_an_index_entry_for_each_element_access_elements():
     }
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+def test_a_mean_of_long_rows_of_bytes_fits(dtype, step):
+    rows = torch.zeros(3, 5000, dtype=dtype)[:, ::step]
+    operands = (rows, 0, torch.arange(3), rows.clone(), "mean")
+    *_, planned = plans.variants_for("a2", [CaseCall("mean", torch.Tensor.index_reduce_, operands, {})])
+    assert planned.launch.args["REDUCE"] == "mean"
+    assert not vendor.hazards(lower(planned.kernel, planned.args, "a2"))
+
+
 def tuned_gather(profile, config):
     operands = (torch.empty(64, 5000), 1, torch.empty(64, 5000, dtype=torch.int64))
     (planned,) = plans.variants_for(profile, [CaseCall("gather", torch.gather, operands, {})], config)

@@ -145,6 +145,13 @@ def test_a_flat_roll_of_a_strided_tensor_is_cut_into_boxes(shift):
     assert matches_stock(torch.roll, values, shift, kernel="ascend.copy")
 
 
+@pytest.mark.parametrize(("columns", "dims"), [(5, (0,)), (5, (0, 1)), (1, (0,))])
+def test_a_flip_of_rows_whose_reversed_stride_is_the_least_int32(columns, dims):
+    rows = torch.empty(2**31 + columns, dtype=torch.int8).as_strided((2, columns), (2**31, 1))
+    rows.copy_(torch.arange(1, 2 * columns + 1).view(2, columns))
+    assert matches_stock(torch.flip, rows, dims, kernel="ascend.copy")
+
+
 @pytest.mark.parametrize("block", [32, 2048])
 def test_every_kernel_is_right_at_the_ends_of_its_block_range(block):
     values, index = torch.arange(5.0 * (block + 50)).reshape(5, -1), torch.tensor([4, 0, 4, 2, 1])

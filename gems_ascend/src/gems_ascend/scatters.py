@@ -32,6 +32,8 @@ _SCALING_BYTES = 4
 _KEY_BYTES = 64
 _FLOAT_TOTAL_BYTES = 32
 _INTEGER_TOTAL_BYTES = 128
+# A2's compiler asks for over 400 in a mean of one-byte integers.
+_BYTE_MEAN_BYTES = 512
 
 
 def plan_rows(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -128,6 +130,8 @@ def _reducing(problem: Scatter, sort: Sort, hardware: Hardware, config: Config) 
     if problem.row_length > 1:
         buffers = [Buffer(strides, problem.width) for strides in (out, out, source)]
         total = _FLOAT_TOTAL_BYTES if problem.dtype.is_floating_point else _INTEGER_TOTAL_BYTES
+        if problem.reduce == "mean" and problem.width == 1:
+            total = _BYTE_MEAN_BYTES
         tiling = choose(tiling.shape, tiling.column_axis, (), Footprint(buffers, total), hardware, config)
     run = indexed.run_length(problem.updates, tiling.tiles, hardware)
     args = {

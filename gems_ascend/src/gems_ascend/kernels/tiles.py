@@ -63,7 +63,8 @@ def _lanes(stride, length, SIZE: tl.constexpr, UNIT: tl.constexpr, BACK: tl.cons
     """
     lane = tl.arange(0, SIZE)
     if BACK:
-        start, step, live = wide(stride) * (SIZE - 1), -stride, lane >= SIZE - length
+        # A stride of -2**31 arrives in 32 bits, where it is its own negative.
+        start, step, live = wide(stride) * (SIZE - 1), -wide(stride), lane >= SIZE - length
     else:
         start, step, live = wide(0), stride, lane < length
     if UNIT:
