@@ -173,7 +173,27 @@ def test_every_reduction_by_rows_and_in_parts(reduce, dtype, include_self):
         return check(torch.index_reduce, *args, include_self=include_self, config=config)
 
     call(4, {"kernel": "kunlunxin.scatter_rows"})
-    assert call(50) == IN_PARTS
+    assert call(50) == (BY_ELEMENTS if (reduce, dtype) == ("prod", torch.float32) else IN_PARTS)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("own", "factors"), [(0.0, [2.0**20] * 2), (3.0, [2.0**20, 2.0**-20])])
+def test_a_long_product_overflows_only_where_stock_does(own, factors, dtype):
+    own, source = torch.tensor([own], dtype=dtype), torch.tensor(factors * 32, dtype=dtype)
+    check(torch.index_reduce, own, 0, picks(1, 64), source, "prod")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("include_self", [True, False])
+def test_a_sum_in_parts_keeps_the_sign_of_zero(reduce, dtype, include_self):
+    own, source = torch.tensor([-0.0, 0.0], dtype=dtype), torch.full((64,), -0.0, dtype=dtype)
+    args = (own, 0, torch.arange(64) % 2, source, reduce)
+    expected = torch.scatter_reduce(*args, include_self=include_self)
+    assert check(torch.scatter_reduce, *args, include_self=include_self) == IN_PARTS
+    with simulated():
+        actual = torch.scatter_reduce(*args, include_self=include_self)
+    assert torch.equal(actual.signbit(), expected.signbit())
 
 
 def test_bfloat16_sums_round_to_nearest_even_once():

@@ -124,9 +124,12 @@ def _compares(problem: Scatter) -> bool:
 
 def _parts(problem: Scatter, hardware: Hardware) -> int:
     """How many lanes share a target's updates, where a few targets would leave most cores idle."""
+    # A part of a float product can overflow where the whole does not, and infinity times zero is NaN.
+    if problem.reduce == "assign" or (problem.reduce == "prod" and problem.dtype.is_floating_point):
+        return 1
     spare_lanes = hardware.compute_units * hardware.preferred_tile // (problem.targets * problem.row_length)
     parts = min(math.isqrt(problem.count // problem.extent), spare_lanes)
-    return parts if parts >= _FEWEST_PARTS and problem.reduce != "assign" else 1
+    return parts if parts >= _FEWEST_PARTS else 1
 
 
 def _values(problem: Scatter) -> dict[str, Any]:

@@ -127,6 +127,9 @@ def fold_parts(
     start, end, group_start = run_of(cell, starts, extent, count, shape, target_strides)
     values = source + offset(cell, shape, source_strides)
     result = neutral(tl.zeros((BLOCK,), partials.dtype.element_ty), REDUCE, INFINITY)
+    if result.dtype.is_floating():
+        # Only sums are split as floats. They start from -0.0, since 0.0 would change a total of -0.0.
+        result = tl.full((BLOCK,), -(2**31), tl.int32).to(tl.float32, bitcast=True)
     result = fold_run(
         result, values, alpha, order, start + clamped // cells, end, parts, group_start, update_stride,
         REDUCE, BFLOAT, INFINITY,
