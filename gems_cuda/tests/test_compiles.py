@@ -15,7 +15,7 @@ from gems_core.runtime.offline import compile_all, variants
 from gems_cuda.plans import KERNELS
 
 SM_90 = ("cuda", 90, 32)
-WORKLOADS = select(["core", "family", "odd"])
+WORKLOADS = select(["core", "family", "odd"]) + select(["random"], ["index_reduce"])
 ALIGNED_COPIES = [
     "expand_copy/kv_heads_bf16",
     "expand_copy/mask_bool",

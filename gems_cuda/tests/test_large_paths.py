@@ -136,6 +136,9 @@ def add_truths(dtype, offset):
         "three_columns": ((2777, 3), 0),
         "few_odd_columns": ((531, 17), 0),
         "few_columns": ((1100, 8), 0),
+        "shallow": ((2, 3, 1408), 1),
+        "shallow_pairs": ((33, 2, 132), 1),
+        "middling": ((22, 17, 24), 1),
         "odd_rows": ((90, 101), 1),
         "few_long_rows": ((1, 3, 9001), (0, 2)),
         "columns": ((40, 2080), 0),
@@ -298,6 +301,23 @@ case(
         t.values(f32, t.many(400), 33) * 1e30,
     ),
 )
+case(
+    "gather_in_slices_of_columns",
+    "cuda.gather",
+    torch.gather,
+    lambda t: (t.values(f32, t.many(2000), 200), 0, t.index(t.many(2000), t.many(50), 200)),
+)
+for dtype, how in ((f32, "sum"), (f16, "mean"), (i32, "amax")):
+    case(
+        f"scatter_in_slices_of_columns-{how}",
+        "cuda.scatter_atomic",
+        lambda x, index, source, how=how: x.scatter_reduce_(0, index, source, how, include_self=how == "sum"),
+        lambda t, dtype=dtype: (
+            t.values(dtype, t.many(1400), 51),
+            t.index(t.many(1400), t.many(170), 51),
+            t.values(dtype, t.many(170), 51),
+        ),
+    )
 add_products(bf16, 136, 200, swapped=False, special=1.0)
 add_products(f16, 75, 141, swapped=True, special=1.0)
 add_products(bf16, 64, 64, swapped=False, special=math.inf)

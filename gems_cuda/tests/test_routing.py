@@ -7,7 +7,7 @@ import gems_core as gems
 
 WINDOWS = torch.empty(2, 7, 7, 768)
 TABLE, PICKS, ROWS = torch.empty(169, 3), torch.zeros(2401, dtype=torch.int64), torch.empty(2401, 3)
-LOGITS = torch.empty(128, 2**17)
+LOGITS, LONG = torch.empty(128, 2**17), torch.empty(8, 2**21)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ LOGITS = torch.empty(128, 2**17)
         (torch.index_put_, (TABLE, (PICKS,), ROWS, True), "cuda"),
         (torch.index_put_, (TABLE, (PICKS,), ROWS), None),
         (torch.scatter, (LOGITS, 1, torch.empty(LOGITS.shape, dtype=torch.int64), LOGITS), "cuda"),
-        (torch.scatter, (LOGITS, 0, torch.empty(LOGITS.shape, dtype=torch.int64), LOGITS), None),
+        (torch.scatter, (LONG, 1, torch.empty(LONG.shape, dtype=torch.int64), LONG), None),
     ],
 )
 def test_a_kernel_gets_the_calls_that_repay_it(function, args, backend):

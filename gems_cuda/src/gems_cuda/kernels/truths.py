@@ -53,13 +53,19 @@ def presume(
 
 @triton.jit
 def share(target, span, tiles, part, EVERY: tl.constexpr, SPLIT: tl.constexpr):
-    """The tiles that this part reads: none, if earlier programs have settled all its rows."""
+    """A part's first tile, the one where it pauses, its end, and the rows that others have settled."""
     first = (part * span).to(tiles.dtype)
     last = tl.minimum(first + span, tiles).to(tiles.dtype)
+    pause, settled = last, False
     if SPLIT:
-        if tl.max((tl.load(target, volatile=True) == EVERY).to(tl.int32), axis=0) == 0:
-            last = first
-    return first, last
+        pause, settled = first + 1, tl.load(target, volatile=True) != EVERY
+    return first, pause, last, settled
+
+
+@triton.jit
+def resume(pause, last, settled):
+    """The tiles that are left to read: none, if all rows are settled."""
+    return pause, tl.where(tl.min(settled.to(tl.int32), axis=0) == 0, last, pause)
 
 
 @triton.jit
@@ -80,17 +86,20 @@ def truth_along(
     part = tl.program_id(0) // tl.cdiv(rows, ROWS)
     row = lanes(row_tile, ROWS, WIDE)
     target = out + locate(tl.minimum(row, rows - 1), kept, kept_magics, kept_shifts, out_strides, WIDE)
-    first_tile, last_tile = share(target, span, tl.cdiv(length, COLUMNS), part, EVERY, SPLIT)
+    begin, end, last, settled = share(target, span, tl.cdiv(length, COLUMNS), part, EVERY, SPLIT)
 
     cell = tl.arange(0, ROWS * COLUMNS)[:, None]
     cell_row = tl.minimum(lanes(row_tile, 1, WIDE) * ROWS + cell // COLUMNS, rows - 1)
     first = locate(cell_row, kept, kept_magics, kept_shifts, kept_strides, WIDE)
     found = tl.zeros((ROWS * COLUMNS, VECTOR), tl.int32)
-    for tile in range(first_tile, last_tile):
-        column = tl.minimum(lanes(tile, 1, WIDE) * COLUMNS + cell % COLUMNS, length - 1)
-        offsets = first + locate(column, reduced, magics, shifts, reduced_strides, WIDE)
-        words = tl.load(source + spread(offsets, 1, "run", VECTOR), eviction_policy="evict_first")
-        found |= deciding(words, MAGNITUDE, LOW, EVERY)
+    for leg in tl.static_range(1 + SPLIT):
+        if leg == 1:
+            begin, end = resume(end, last, settled | any_by_row(found, ROWS))
+        for tile in range(begin, end):
+            column = tl.minimum(lanes(tile, 1, WIDE) * COLUMNS + cell % COLUMNS, length - 1)
+            offsets = first + locate(column, reduced, magics, shifts, reduced_strides, WIDE)
+            words = tl.load(source + spread(offsets, 1, "run", VECTOR), eviction_policy="evict_first")
+            found |= deciding(words, MAGNITUDE, LOW, EVERY)
     answer(target, any_by_row(found, ROWS), row < rows, EVERY, SPLIT)
 
 
@@ -107,7 +116,7 @@ def truth_unaligned(
     row = lanes(row_tile, ROWS, WIDE)
     own = tl.minimum(row, rows - 1)
     target = out + locate(own, kept, kept_magics, kept_shifts, out_strides, WIDE)
-    first_tile, last_tile = share(target, span, tl.cdiv(length // EDGE, COLUMNS), part, EVERY, SPLIT)
+    begin, end, last, settled = share(target, span, tl.cdiv(length // EDGE, COLUMNS), part, EVERY, SPLIT)
     lane = tl.arange(0, 2 * EDGE)[None, :]
     row_start = source + locate(own, kept, kept_magics, kept_shifts, kept_strides, WIDE)[:, None]
     ends = tl.load(row_start + tl.where(lane < EDGE, lane, length - 2 * EDGE + lane))
@@ -119,10 +128,14 @@ def truth_unaligned(
     vectors = ((start + length).to(tl.int64) >> 4) - first
     words = tl.multiple_of((first << 4).to(tl.pointer_type(tl.int32)), (16, 16)) + tl.arange(0, 4)[None, :]
     found = tl.zeros((ROWS * COLUMNS, 4), tl.int32)
-    for tile in range(first_tile, last_tile):
-        column = lanes(tile, 1, WIDE) * COLUMNS + cell % COLUMNS
-        column = tl.minimum(column, vectors.to(column.dtype) - 1)
-        found |= deciding(tl.load(words + column * 4, eviction_policy="evict_first"), MAGNITUDE, LOW, EVERY)
+    for leg in tl.static_range(1 + SPLIT):
+        if leg == 1:
+            begin, end = resume(end, last, settled | any_by_row(found, ROWS))
+        for tile in range(begin, end):
+            column = lanes(tile, 1, WIDE) * COLUMNS + cell % COLUMNS
+            column = tl.minimum(column, vectors.to(column.dtype) - 1)
+            bits = tl.load(words + column * 4, eviction_policy="evict_first")
+            found |= deciding(bits, MAGNITUDE, LOW, EVERY)
     at_ends = tl.max(decides(ends, MAGNITUDE, EVERY).to(tl.int32), axis=1) != 0
     answer(target, any_by_row(found, ROWS) | at_ends, row < rows, EVERY, SPLIT)
 
@@ -169,11 +182,12 @@ def truth_across(
     magics, shifts, out_strides, kept_strides, reduced_strides,
     MAGNITUDE: tl.constexpr, LOW: tl.constexpr, EVERY: tl.constexpr, SPLIT: tl.constexpr, WIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr, VECTOR: tl.constexpr,
-    PACKED: tl.constexpr,
+    PACKED: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """Vectors run along the kept axes, `PACKED` elements to a word. A tile is `STEPS` loads of `COLUMNS`.
 
     With a `period`, there is one kept axis, and places on it that are so far apart share their answer.
+    With `RUN`, a vector's answers are an aligned run of the output, and are stored together.
     """
     row_tile = tl.program_id(0) % tl.cdiv(rows, ROWS)
     first_tile = tl.program_id(0) // tl.cdiv(rows, ROWS) * span
@@ -189,14 +203,20 @@ def truth_across(
 
     row = lanes(row_tile, ROWS, WIDE)[:, None]
     first_target = locate(tl.minimum(row, rows - 1), kept, kept_magics, kept_shifts, out_strides, WIDE)
-    out_step = out_step.to(row.dtype)
-    target = out + spread(first_target, out_step * PACKED, "each", VECTOR)
     by_column = tl.reshape(found.to(tl.uint32, bitcast=True), (COLUMNS, ROWS, VECTOR))
     BITS: tl.constexpr = 32 // PACKED
-    for element in tl.static_range(PACKED):
-        own = (by_column << (32 - BITS * (element + 1))) >> (32 - BITS)
-        place = target + element * out_step
-        if period is not None:
-            lane = tl.arange(0, VECTOR)[None, :] * PACKED + element
-            place = out + (row * (VECTOR * PACKED) + lane) % period * out_step
-        answer(place, tl.max(own, axis=0) != 0, row < rows, EVERY, SPLIT)
+    if RUN:
+        above = (32 - BITS * (tl.arange(0, PACKED) + 1)).to(tl.uint32)
+        decided = tl.max((by_column[:, :, :, None] << above) >> (32 - BITS), axis=0) != 0
+        run = out + spread(first_target, 1, "run", VECTOR * PACKED)
+        answer(run, tl.reshape(decided, (ROWS, VECTOR * PACKED)), row < rows, EVERY, SPLIT)
+    else:
+        out_step = out_step.to(row.dtype)
+        target = out + spread(first_target, out_step * PACKED, "each", VECTOR)
+        for element in tl.static_range(PACKED):
+            own = (by_column << (32 - BITS * (element + 1))) >> (32 - BITS)
+            place = target + element * out_step
+            if period is not None:
+                lane = tl.arange(0, VECTOR)[None, :] * PACKED + element
+                place = out + (row * (VECTOR * PACKED) + lane) % period * out_step
+            answer(place, tl.max(own, axis=0) != 0, row < rows, EVERY, SPLIT)

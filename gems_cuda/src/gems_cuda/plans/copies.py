@@ -45,12 +45,16 @@ def widened(problem: Move, hardware: Hardware) -> Move:
 
 
 def stream(
-    problem: Copy | Gather, vector: int, config: Config, policy: str
+    problem: Copy | Gather, vector: int, config: Config, policy: str, lone: bool = False
 ) -> tuple[tuple[int], dict[str, Any], int]:
-    """The grid, the arguments that `addressing.write` and its kernel need, and the warps."""
+    """The grid, the arguments that `addressing.write` and its kernel need, and the warps.
+
+    With `lone`, neighbouring elements go to neighbouring lanes, and are not joined into wide stores.
+    """
     warps = config.get("warps", 4)
     total = problem.elements // vector
-    block = warps * WARP * config.get("unroll", 2) * max(min(VECTOR_BYTES // (problem.width * vector), 8), 1)
+    per_store = 2 if lone else max(min(VECTOR_BYTES // (problem.width * vector), 8), 1)
+    block = warps * WARP * config.get("unroll", 2) * per_store
     args = {
         "out": Pointer("out", word_dtype(problem.width)),
         "source": Pointer("source", word_dtype(problem.width)),
@@ -59,7 +63,7 @@ def stream(
         **tiling.shape_args(tiling.in_vectors(problem.shape, vector)),
         "out_strides": tiling.vector_strides(problem.out.strides, vector),
         "source_strides": tiling.vector_strides(problem.source.strides, vector),
-        "DENSE": vector == 1 and is_contiguous(problem.shape, problem.out.strides),
+        "DENSE": vector == 1 and not lone and is_contiguous(problem.shape, problem.out.strides),
         "POLICY": config.get("policy", policy),
         "WIDE": problem.wide,
         "BLOCK": block,

@@ -25,40 +25,18 @@ from gems_core.plugin import (
 )
 from gems_cuda.kernels import elementwise
 from gems_cuda.plans import tiling
-from gems_cuda.plans.tiling import WARP, Shape, Space
+from gems_cuda.plans.tiling import SECTOR_BYTES, WARP, Shape, Space
+from gems_cuda.plans.traits import has_wide_rows, is_crowded, is_nearby, lands_directly, needs_fixed_order
 
 ATOMIC = "cuda.scatter_atomic"
 _STAGE_BLOCK = 1024
-_WIDE_ROW_BYTES = 64
-_SECTOR_BYTES = 32
 _COPIES = 4
-_CROWD = 8
-_NEARBY_BYTES = 512
 _EXACT_FLOATS = 2**24
 _MOST_CELLS_PER_ELEMENT = 4
 
 
 def space(problem: Scatter, hardware: Hardware) -> Space:
     return {"warps": (4, 8, 16), "unroll": (1, 2, 4, 8)}
-
-
-def needs_fixed_order(problem: Scatter) -> bool:
-    exact = problem.reduce in ("amax", "amin") or not problem.dtype.is_floating_point
-    return problem.deterministic and (problem.reduce == "assign" or not exact)
-
-
-def is_crowded(problem: Scatter) -> bool:
-    return problem.count >= problem.extent * _CROWD
-
-
-def has_wide_rows(problem: Scatter) -> bool:
-    """Whether an index entry stands for a long run of the source, and of the output unless that is small."""
-    strides = problem.split(problem.source)[2]
-    run = problem.columns[-1] if strides[-1] in (0, 1) else 1
-    if is_contiguous(problem.columns, strides):
-        run = problem.row_length
-    writes_well = problem.out.strides[-1] == 1 or is_crowded(problem)
-    return writes_well and run * problem.width >= _WIDE_ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -80,13 +58,17 @@ def _output(problem: Scatter) -> _Destination:
     )
 
 
-def _no_gain(problem: Scatter) -> str | None:
+def _no_gain(problem: Scatter, hardware: Hardware) -> str | None:
     """Only the scatter operators have groups. The only sum that wraps is `index_put`, which stock sorts."""
     narrow_sum = problem.reduce == "sum" and problem.dtype != problem.accumulator
-    nearby = problem.reduce == "assign" and problem.extent * problem.stride * problem.width <= _NEARBY_BYTES
-    if nearby or (narrow_sum and is_crowded(problem)):
+    if (problem.reduce == "assign" and is_nearby(problem)) or (narrow_sum and is_crowded(problem)):
         return None
-    if problem.groups != (1,) and problem.row_length == 1 and problem.reduce in ("assign", "sum"):
+    lone = problem.groups != (1,) and problem.row_length == 1
+    if (
+        lone
+        and problem.reduce in ("assign", "sum")
+        and not _slice_length(problem, _output(problem), hardware)
+    ):
         return "each element is one request to the L2 cache, in stock's kernel too"
     if narrow_sum and problem.count <= problem.extent and problem.include_self and not problem.wrap_negative:
         return "stock adds so few updates in place, sooner than a wide copy of the output is made"
@@ -97,6 +79,8 @@ def _repays_sorting(problem: Scatter, direct: bool, hardware: Hardware) -> bool:
     """Atomics straight on the output are one launch against a sort's several, and sums' are the quickest."""
     units = hardware.compute_units
     if not direct or problem.out.strides[-1] != 1:
+        if problem.updates <= units * 8:
+            return problem.elements >= units * 2**14
         staged = problem.targets * problem.row_length * 2
         return problem.elements >= units * 2**15 and problem.elements + staged >= units * 2**16
     least_bytes = units * (2**20 if problem.reduce == "sum" else problem.width * 2**16)
@@ -107,13 +91,13 @@ def plan_stores(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
     if not problem.unique and (problem.reduce != "assign" or problem.deterministic):
         return Decline("repeated indices would race")
     launch = _scatter(problem, _output(problem), None, hardware, config, atomic=False)
-    return Plan([replace(launch, racy=not problem.unique)], _no_gain(problem))
+    return Plan([replace(launch, racy=not problem.unique)], _no_gain(problem, hardware))
 
 
 def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
     if problem.reduce in ("assign", "prod") or needs_fixed_order(problem):
         return Decline("no atomic gives this result")
-    direct = problem.dtype == problem.accumulator and problem.include_self and problem.reduce != "mean"
+    direct = lands_directly(problem)
     cells = problem.targets * problem.row_length
     if not tiling.asked_for(ATOMIC, config):
         if has_wide_rows(problem) and _repays_sorting(problem, direct, hardware):
@@ -124,9 +108,10 @@ def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan |
             return Decline("a wide copy of the output would cost more than the updates")
     if direct and _copies(problem, hardware) == 1:
         return Plan(
-            [_scatter(problem, _output(problem), None, hardware, config, atomic=True)], _no_gain(problem)
+            [_scatter(problem, _output(problem), None, hardware, config, atomic=True)],
+            _no_gain(problem, hardware),
         )
-    return replace(_through_totals(problem, hardware, config), slower=_no_gain(problem))
+    return replace(_through_totals(problem, hardware, config), slower=_no_gain(problem, hardware))
 
 
 def _copies(problem: Scatter, hardware: Hardware) -> int:
@@ -142,7 +127,7 @@ def _copies(problem: Scatter, hardware: Hardware) -> int:
 
 def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Plan:
     """Start a wide copy of the output, combine into it, and write back what was reached."""
-    narrow = len(problem.columns) == 1 and problem.row_length * problem.accumulator.itemsize < _SECTOR_BYTES
+    narrow = len(problem.columns) == 1 and problem.row_length * problem.accumulator.itemsize < SECTOR_BYTES
     tally = None
     if (
         problem.reduce == "mean"
@@ -215,14 +200,23 @@ def _hop(tiles: int) -> int:
     return next(hop for hop in itertools.count(tiles * 5 // 13) if math.gcd(hop, tiles) == 1)
 
 
+def _slice_length(problem: Scatter, to: _Destination, hardware: Hardware) -> int | None:
+    """Where each column has an index of its own, all updates to one slice of the columns come together."""
+    last = len(problem.groups) - 1
+    if _lane_order(problem, to)[-1] != last or to.strides[last] != 1:
+        return None
+    return tiling.cached_slice(problem.extent, problem.groups[-1], to.pointer.dtype.itemsize, hardware)
+
+
 def _lane_order(problem: Scatter, to: _Destination) -> list[int]:
     """Lanes follow the source through memory, unless it is one value or cuts across the output's rows."""
     axis = len(problem.groups)
-    strides = problem.source.strides if problem.source.strides[axis] else to.strides
+    by_source = problem.source.strides[axis] and not (problem.stride == 1 and is_nearby(problem))
+    strides = problem.source.strides if by_source else to.strides
     order = _memory_order(problem.shape, strides, to.tally)
     for first in range(axis + 1, len(problem.shape)):
         row = problem.shape[first:]
-        if is_contiguous(row, to.strides[first:]) and math.prod(row) * problem.width >= _SECTOR_BYTES:
+        if is_contiguous(row, to.strides[first:]) and math.prod(row) * problem.width >= SECTOR_BYTES:
             return sorted(order, key=lambda axis: axis * (axis >= first))
     return order
 
@@ -237,16 +231,23 @@ def _scatter(
 ) -> Launch:
     axis = len(problem.groups)
     order = _lane_order(problem, to)
+    shape, width = _picked(problem.shape, order), to.pointer.dtype.itemsize
+    if length := _slice_length(problem, to, hardware):
+        shape = (shape[-1] // length, *shape[:-1], length)
+
+    def by_lane(strides: Shape) -> Shape:
+        strides = _picked(strides, order)
+        return (strides[-1] * length, *strides) if length else strides
 
     def over_updates(strides: Shape) -> Shape:
-        return _picked((*strides[:axis], 0, *strides[axis + 1 :]), order)
+        return by_lane((*strides[:axis], 0, *strides[axis + 1 :]))
 
-    shape, width = _picked(problem.shape, order), to.pointer.dtype.itemsize
     out = Layout(over_updates(to.strides), to.alignment)
-    source = Layout(_picked(problem.source.strides, order), problem.source.alignment)
+    source = Layout(by_lane(problem.source.strides), problem.source.alignment)
     # Only a float32 sum has a vector atomic. The others stay scalar, so that neighbouring lanes coalesce.
     extreme = atomic and problem.reduce in ("amax", "amin")
-    vectorised = order[-1] > axis and not (extreme or (atomic and to.pointer.dtype != torch.float32))
+    takes_vectors = to.pointer.dtype == torch.float32 and not extreme if atomic else source.strides[-1] <= 1
+    vectorised = order[-1] > axis and takes_vectors
     vector = (
         tiling.whole_vector(width, shape[-1], out.run_divisor(width, to.strides[axis])) if vectorised else 1
     )
@@ -270,9 +271,9 @@ def _scatter(
         **tiling.shape_args(tiling.in_vectors(shape, vector)),
         "out_strides": tiling.vector_strides(out.strides, vector),
         "source_strides": tiling.vector_strides(source.strides, vector),
-        "index_strides": _picked(problem.index.strides, order),
+        "index_strides": by_lane(problem.index.strides),
         "count_strides": over_updates(_count_strides(problem)) if counts else (),
-        "column_strides": tiling.vector_strides(_picked(column_strides, order), vector)
+        "column_strides": tiling.vector_strides(by_lane(column_strides), vector)
         if counts or to.tally
         else (),
         "tally": to.tally,

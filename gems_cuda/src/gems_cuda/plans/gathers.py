@@ -26,11 +26,12 @@ from gems_cuda.plans.tiling import VECTOR_BYTES, WORD_BYTES, Space
 STAGED = "cuda.gather_staged"
 _MOST_STAGED_BYTES = 64 * 2**10
 _LEAST_LINE_BYTES = 64
-_LONG_ROW_BYTES = 2**16
+_LONG_ROW_BYTES = 2**15
 _SLICE_BYTES = 4096
 _LEAST_SLICE_BYTES = 256
 _MOST_STAGED_PER_TAKEN = 4
-_LEAST_RAGGED_ROW = 6
+_SHORT_ROW = 6
+_L1_BYTES = 2**18
 _LEAST_STAGED_BYTES = 512
 _LEAST_STAGED_ROWS = 8
 
@@ -55,27 +56,22 @@ def plan_direct(problem: Gather, hardware: Hardware, config: Config) -> Plan:
     }
     # The output is written once, whereas the source's rows may be wanted again.
     policy = "evict_first" if by_rows and problem.shape[-1] * width >= _LEAST_LINE_BYTES else ""
-    # Lone elements of a few neighbouring lanes share one request, where a vector's would take one each.
-    long_rows = by_rows and problem.shape[-1] >= config.get("ragged", _LEAST_RAGGED_ROW)
-    if (
-        long_rows
-        and problem.source.strides[-1] == 1
-        and (ragged := ragged_vector(problem, hardware, problem.shape[-1]))
-    ):
+    large = tiling.fills_the_chip(problem.elements, hardware)
+    lone = large and _picks_at_random(problem)
+    runs = by_rows and not lone and problem.source.strides[-1] == 1
+    if runs and (ragged := ragged_vector(problem, hardware, problem.shape[-1])):
         grid, args, warps = ragged_stream(problem, ragged, config, policy)
         args |= {**indexing, "index_strides": problem.index.strides}
         return Plan([Launch(gathers.gather_ragged, grid, args, tiling.checked_options(hardware, warps))])
 
-    if by_rows:
-        problem = _in_slices(problem, config.get("slice_bytes", _slice_bytes(problem, hardware)) // width)
-    scattered = not by_rows or problem.source.strides[-1] > 1
-    if scattered and tiling.fills_the_chip(problem.elements, hardware):
+    problem = _in_slices(problem, _slice_length(problem, hardware, config))
+    if large and (not by_rows or problem.source.strides[-1] > 1):
         # Large programs keep a multiprocessor on one stretch of the source, which its L1 cache then holds.
-        config = {"warps": 16, "unroll": 1 if width < WORD_BYTES else 2, **config}
-    elif not policy:
+        config = {"warps": 16, "unroll": 1 if width < WORD_BYTES and not lone else 2, **config}
+    elif not (policy or lone):
         config = {"unroll": 1, **config}
-    vector = tiling.whole_vector(width, problem.shape[-1], problem.out.run_divisor(width))
-    grid, args, warps = stream(problem, vector, config, policy)
+    vector = 1 if lone else tiling.whole_vector(width, problem.shape[-1], problem.out.run_divisor(width))
+    grid, args, warps = stream(problem, vector, config, policy, lone)
     source = tiling.access(problem.source, width, vector, problem.stride)
     args |= {
         **indexing,
@@ -85,6 +81,25 @@ def plan_direct(problem: Gather, hardware: Hardware, config: Config) -> Plan:
         "INDEX": tiling.access(problem.index, problem.index_dtype.itemsize, vector),
     }
     return Plan([Launch(gathers.gather, grid, args, tiling.checked_options(hardware, warps))])
+
+
+def _picks_at_random(problem: Gather) -> bool:
+    """Whether lanes should take lone elements: loads that miss the L1 cache are quicker side by side."""
+    far = problem.extent * problem.stride * problem.width > _L1_BYTES
+    if problem.index.strides[-1]:
+        return far or all(problem.index.strides)
+    row = problem.shape[-1]
+    return far and row < _SHORT_ROW and row * problem.width % VECTOR_BYTES != 0
+
+
+def _slice_length(problem: Gather, hardware: Hardware, config: Config) -> int | None:
+    row, width = problem.shape[-1], problem.width
+    if not problem.index.strides[-1]:
+        return tiling.slice_length(
+            row, config.get("slice_bytes", _slice_bytes(problem, hardware)) // width, width
+        )
+    across = problem.source.strides[-1] == 1 and problem.out.strides[-1] == 1
+    return tiling.cached_slice(problem.extent, row, width, hardware) if across else None
 
 
 def _slice_bytes(problem: Gather, hardware: Hardware) -> int:
@@ -97,10 +112,10 @@ def _slice_bytes(problem: Gather, hardware: Hardware) -> int:
     return _LEAST_SLICE_BYTES if repeated and helps else 0
 
 
-def _in_slices(problem: Gather, length: int) -> Gather:
+def _in_slices(problem: Gather, length: int | None) -> Gather:
     """Take one slice of every row before the next, so that a row picked twice is still in the cache."""
     *outer, row = problem.shape
-    if not length or row % length or row == length:
+    if not length:
         return problem
 
     def sliced(layout: Layout) -> Layout:
@@ -165,7 +180,8 @@ def plan_staged(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
         picks = min(taken, count.size)
         lanes = min(staged // extent, taken // picks, lane.size)
     # A long line with an index of its own would be staged several times over, where `lines` holds it once.
-    cheap = lane.size * width % VECTOR_BYTES == 0 if across else repeat.size > 1 or count.size <= taken
+    in_vectors = math.gcd((lane.size if across else extent) * width, problem.source.alignment) >= VECTOR_BYTES
+    cheap = in_vectors and (across or repeat.size > 1 or count.size <= taken)
     dense_enough = (
         picks * (_MOST_STAGED_PER_TAKEN if cheap else 1) >= extent
         and picks * min(lanes, lane.size) * _MOST_STAGED_PER_TAKEN >= taken

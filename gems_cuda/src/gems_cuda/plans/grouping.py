@@ -9,15 +9,15 @@ import torch
 from gems_core.plugin import Config, Hardware, Launch, Pointer, Scatter, Scratch, Sort, ceil_div
 from gems_cuda.kernels import buckets
 from gems_cuda.plans import tiling
-from gems_cuda.plans.elementwise import needs_fixed_order
 from gems_cuda.plans.tiling import Shape
+from gems_cuda.plans.traits import needs_fixed_order
 
 _BUCKET_BLOCK = 1024
 _SURVEYORS = 512
 _MOST_SPREAD = 8
 _MOST_PASSES = 8
 _MOST_TARGETS_PER_UPDATE = 16
-_MOST_RANKED_PER_UNIT = 64
+_MOST_RANKED_PER_UNIT = 32
 _RANKED_TOGETHER = 8
 
 SPACE = {"spread": (1, 2, 4, _MOST_SPREAD), "passes": (1, 2, 4, _MOST_PASSES)}
@@ -28,10 +28,13 @@ def grouped(
 ) -> tuple[list[Launch | Sort], int]:
     """The steps that fill `edges`, and the fewest elements that repay them."""
     units = hardware.compute_units
-    if problem.updates <= units * config.get("ranked", _MOST_RANKED_PER_UNIT):
-        return [_ranking(problem, edges, hardware)], units * 2**14
     sparse = problem.targets > max(problem.updates * _MOST_TARGETS_PER_UPDATE, 2**16)
-    if needs_fixed_order(problem) or sparse or (problem.targets + 1) * _MOST_SPREAD >= tiling.INT32_LIMIT:
+    by_sort = (
+        needs_fixed_order(problem) or sparse or (problem.targets + 1) * _MOST_SPREAD >= tiling.INT32_LIMIT
+    )
+    if problem.updates <= units * _MOST_RANKED_PER_UNIT * (2 if by_sort else 1):
+        return [_ranking(problem, edges, hardware)], units * 2**14
+    if by_sort:
         return _sorting(problem, edges, hardware), units * 2**17
     return _counting(problem, edges, hardware, config), units * 2**15
 

@@ -50,11 +50,7 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     )
     if not (suits or tiling.asked_for(NAME, config)):
         return Decline("tiles would be mostly empty")
-    if (
-        problem.groups == (1,)
-        and problem.count < problem.extent * _CROWD
-        and not tiling.asked_for(NAME, config)
-    ):
+    if not (_beats_shared_memory(problem) or tiling.asked_for(NAME, config)):
         return Decline("one index with few repeats is summed sooner in shared memory")
 
     steps, axis = [], len(problem.groups)
@@ -102,6 +98,12 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
         "num_stages": config.get("stages", 1),
     }
     return Plan([*steps, Launch(onehot.sum_by_product, (programs,), args, options)])
+
+
+def _beats_shared_memory(problem: Scatter) -> bool:
+    """Repeats slow an atomic but not a product, whose cost grows with the tiles of targets instead."""
+    few_tiles = problem.extent <= 4 * _LEAST_SIDE and problem.count >= 2 * _LEAST_SIDE
+    return problem.groups != (1,) or problem.count >= problem.extent * _CROWD or few_tiles
 
 
 def _made_contiguous(problem: Scatter, scratch: Scratch) -> tuple[Layout, Launch]:

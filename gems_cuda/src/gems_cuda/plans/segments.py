@@ -21,9 +21,9 @@ from gems_core.plugin import (
 )
 from gems_cuda.kernels import segments
 from gems_cuda.plans import grouping, tiling
-from gems_cuda.plans.elementwise import has_wide_rows, is_crowded
 from gems_cuda.plans.grouping import by_group
 from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
+from gems_cuda.plans.traits import has_wide_rows, is_crowded
 
 _LEAST_SPAN = 8
 _SHORT_RUN = 16

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from gems_core.plugin import Decline, Hardware, Pointer, Scatter, next_power_of_2
-from gems_cuda.plans.elementwise import needs_fixed_order
 from gems_cuda.plans.tiling import WARP, WORD_BYTES
+from gems_cuda.plans.traits import needs_fixed_order
 
 KIB = 2**10
 MOST_WARPS = 32

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from gems_core.plugin import Config, Decline, Hardware, Launch, Plan, Pointer, Scatter, ceil_div
 from gems_cuda.kernels import slabs
 from gems_cuda.plans import shared_memory, tiling
-from gems_cuda.plans.elementwise import has_wide_rows
 from gems_cuda.plans.shared_memory import KIB
 from gems_cuda.plans.tiling import WARP, Shape, Space
+from gems_cuda.plans.traits import has_wide_rows, is_nearby, lands_directly
 
 NAME = "cuda.scatter_slabs"
 _USUAL_BYTES = 16 * KIB
-_SECTOR_BYTES = 32
+_FEW_UPDATES = 8
 _LEAST_ASSIGNED_BYTES = 768
 _OPERANDS = ("out", "source", "index")
 
@@ -46,11 +46,18 @@ def _axes(problem: Scatter) -> tuple[list[_Axis], _Axis, _Axis]:
 
 
 def _is_coalesced(problem: Scatter, indexed: _Axis, inner: _Axis) -> bool:
-    if problem.reduce != "assign":
-        return has_wide_rows(problem)
+    """Whether stores or atomics straight on the output would fill whole sectors too."""
+    assigns = problem.reduce == "assign"
+    if has_wide_rows(problem) or (problem.count < _FEW_UPDATES and (assigns or lands_directly(problem))):
+        return True
+    if not assigns:
+        return False
+    if inner.size > 1:
+        return inner.strides[2] != 1 or is_nearby(problem)
     _, source_step, index_step = indexed.strides
-    short = problem.extent * problem.width < _LEAST_ASSIGNED_BYTES
-    return inner.size > 1 or index_step != 1 or (short and source_step in (0, 1))
+    return index_step != 1 or (
+        problem.extent * problem.width < _LEAST_ASSIGNED_BYTES and source_step in (0, 1)
+    )
 
 
 def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -61,7 +68,7 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     outer, indexed, inner = _axes(problem)
     counted, cell_bytes = shared_memory.needs_counts(problem), shared_memory.cell_bytes(problem)
     line_bytes = problem.extent * cell_bytes * (1 + counted)
-    least_lanes = min(inner.size, _SECTOR_BYTES // problem.width)
+    least_lanes = min(inner.size, tiling.SECTOR_BYTES // problem.width)
     room = shared_memory.largest_block(hardware) // line_bytes
     if room < least_lanes or problem.count * WARP * 2 >= tiling.INT32_LIMIT:
         return Decline("the indexed axis is too long for shared memory")
@@ -75,9 +82,8 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     block_bytes = shared_memory.block_for(max(layers * lanes * line_bytes, _USUAL_BYTES), hardware)
     warps, busy = shared_memory.warps_for(block_bytes, programs, layers * lanes * problem.count, hardware)
     if not tiling.asked_for(NAME, config):
-        if not (
-            busy and problem.count * 4 >= problem.extent and tiling.fills_the_chip(problem.elements, hardware)
-        ):
+        dense = problem.count * (2 if problem.reduce == "assign" else 4) >= problem.extent
+        if not (busy and dense and tiling.fills_the_chip(problem.elements, hardware)):
             return Decline("the slabs are too few, or too little of each is used")
         if _is_coalesced(problem, indexed, inner):
             return Decline("the updates would reach the output in whole sectors all the same")

@@ -13,6 +13,7 @@ Space = Mapping[str, Sequence[Any]]
 
 VECTOR_BYTES = 16
 WORD_BYTES = 4
+SECTOR_BYTES = 32
 WARP = 32
 # Keeps the lanes that count past the end of a last tile within 32 bits.
 INT32_LIMIT = 2**31 - 2**24
@@ -54,6 +55,20 @@ def whole_vector(width: int, *multiples: int) -> int:
     """The elements in a full vector if it divides all `multiples`, else 1: two variants, not five."""
     vector = VECTOR_BYTES // width
     return vector if math.gcd(vector, *multiples) == vector else 1
+
+
+def slice_length(row: int, wanted: int, width: int) -> int | None:
+    """The longest slice of about `wanted` elements that divides a row, in whole vectors if the row is."""
+    step = whole_vector(width, row)
+    longest, shortest = min(wanted * 3 // 2, row // 2), max(wanted // 8, SECTOR_BYTES // width)
+    lengths = range(longest // step * step, shortest - 1, -step)
+    return next((length for length in lengths if row % length == 0), None)
+
+
+def cached_slice(extent: int, row: int, width: int, hardware: Hardware) -> int | None:
+    """For picks that differ by column: a slice of all `extent` rows that stays in the L2 cache."""
+    room = (hardware.cache_bytes or 0) // 4 // (extent * width)
+    return slice_length(row, min(room, 1024), width) if row > room * 2 else None
 
 
 def fills_the_chip(elements: int, hardware: Hardware) -> bool:

@@ -138,7 +138,7 @@ def _folded(problem: Truth, fold: int, hardware: Hardware, config: Config) -> li
     rest = _reduction(folded, True, hardware, config)
     return [
         replace(last, args={**last.args, "source": start}),
-        replace(rest, args={**rest.args, "period": columns, "SPLIT": True}, racy=True),
+        replace(rest, args={**rest.args, "period": columns, "SPLIT": True, "RUN": False}, racy=True),
     ]
 
 
@@ -158,7 +158,9 @@ def _reduction(problem: Truth, large: bool, hardware: Hardware, config: Config) 
         method = _along(problem, words, warps * WARP * unroll, large)
 
     wanted = hardware.compute_units * config.get("waves", 16)
-    span = max(ceil_div(method.tiles, ceil_div(wanted, method.row_tiles)), 2)
+    # Parts that can stop early are made shorter, so that later ones learn from them.
+    shares = wanted * (1 if method.kernel is truths.truth_across else 2)
+    span = max(ceil_div(method.tiles, ceil_div(shares, method.row_tiles)), 2)
     # A second launch costs more than a few idle multiprocessors do.
     parts = 1 if method.row_tiles * 4 >= wanted else ceil_div(method.tiles, span)
     args = {
@@ -226,18 +228,13 @@ def _across(problem: Truth, threads: int, unroll: int, large: bool, units: int, 
     if problem.length < _SHORT_ROW:
         rows, columns, steps = threads * unroll * (2 if words.elements == 1 else 1), 1, 1
     else:
-        # Threads that share a row let fewer rows fill the chip, where a split would need a second launch.
         vector_bytes = words.width * words.vector
-        splits_anyway = args["rows"] * vector_bytes < _LINE_BYTES * units * 4 and problem.length > threads * 8
-        line_bytes = (
-            threads * vector_bytes
-            if splits_anyway and args["rows"] >= threads and words.vector > 1
-            else _LINE_BYTES
+        steps = unroll * (4 if vector_bytes < WORD_BYTES else 2)
+        rows = config.get("line_bytes", 0) // vector_bytes or _breadth(
+            problem, words, threads, steps, large, units
         )
-        rows = config.get("line_bytes", line_bytes) // vector_bytes
-        if large and splits_anyway and args["rows"] < threads and "line_bytes" not in config:
-            rows = next_power_of_2(args["rows"])
-        columns, steps = max(threads // rows, 1), unroll * (4 if vector_bytes < WORD_BYTES else 2)
+        columns = max(threads // rows, 1)
+    shallow = large and columns == 1 and problem.length <= threads
     args |= {
         "out_step": problem.out.strides[-1],
         "period": None,
@@ -245,10 +242,22 @@ def _across(problem: Truth, threads: int, unroll: int, large: bool, units: int, 
         "COLUMNS": columns,
         "STEPS": steps,
         "PACKED": words.packed,
+        "RUN": shallow and tiling.access(problem.out, 1, words.elements) == "run",
     }
     return _Method(
         truths.truth_across, args, ceil_div(args["rows"], rows), ceil_div(problem.length, columns * steps)
     )
+
+
+def _breadth(problem: Truth, words: _Words, threads: int, steps: int, large: bool, units: int) -> int:
+    """The vectors side by side in a tile. Threads that share one let few rows fill the chip unsplit."""
+    vectors, line = problem.rows // words.elements, _LINE_BYTES // (words.width * words.vector)
+    if vectors < line * units * 4 and problem.length > threads * 8:
+        if vectors >= threads:
+            return threads if words.vector > 1 else line
+        return next_power_of_2(vectors) if large else line
+    sharers = next_power_of_2(problem.length // (steps * 2) + 1) // 2
+    return max(line, threads // max(sharers, 1)) if large else line
 
 
 def _columns(length: int, cells: int, large: bool) -> int:
