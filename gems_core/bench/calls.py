@@ -110,8 +110,8 @@ def index_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, how: str, own:
     return _update(lambda x, i, s: x.index_reduce_(dim, i, s, how, include_self=own), x, index, src, how, own)
 
 
-def index_add(x: Tensor, index: Tensor, src: Tensor) -> Call:
-    return _update(lambda x, i, s: x.index_add_(0, i, s), x, index, src, "sum", True)
+def index_add(x: Tensor, index: Tensor, src: Tensor, dim: int = 0) -> Call:
+    return _update(lambda x, i, s: x.index_add_(dim, i, s), x, index, src, "sum", True)
 
 
 def index_put(x: Tensor, index: Tensor, src: Tensor) -> Call:
@@ -122,9 +122,9 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Call:
     return _update(lambda x, i, s: x.scatter_add_(dim, i, s), x, index, src, "sum", True)
 
 
-def scatter_reduce(x: Tensor, index: Tensor, src: Tensor, how: str) -> Call:
+def scatter_reduce(x: Tensor, index: Tensor, src: Tensor, how: str, dim: int = 0) -> Call:
     return _update(
-        lambda x, i, s: x.scatter_reduce_(0, i, s, how, include_self=False), x, index, src, how, False
+        lambda x, i, s: x.scatter_reduce_(dim, i, s, how, include_self=False), x, index, src, how, False
     )
 
 

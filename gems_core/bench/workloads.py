@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from gems_core.bench import sets
+from gems_core.bench.drawn import RANDOM
 from gems_core.bench.models import MODELS
 from gems_core.errors import ConfigError
 
@@ -18,6 +19,7 @@ SETS: dict[str, Mapping[str, Callable[..., Any]]] = {
     "core": sets.CORE,
     "family": sets.FAMILY,
     "odd": sets.ODD,
+    "random": RANDOM,
     "tiny": sets.TINY,
     "large": sets.LARGE,
     "models": MODELS,

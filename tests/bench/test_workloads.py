@@ -40,6 +40,14 @@ def test_every_call_is_valid_and_far_larger_than_a_cache(name):
     assert 50e6 < call.floor_bytes < 800e6
 
 
+def test_every_random_call_is_valid_and_the_same_each_time():
+    for name in SETS["random"]:
+        call, again = build(name, "meta"), build(name, "meta")
+        assert (call.run() is call.args[0]) == (call.initial is not None), name
+        assert 4e6 < call.floor_bytes < 2e9, name
+        assert [(x.shape, x.stride()) for x in call.args] == [(x.shape, x.stride()) for x in again.args]
+
+
 @pytest.mark.parametrize("name", SETS["large"])
 def test_a_large_call_is_ten_times_its_base(name):
     base = build(name.removesuffix("_x10"), "meta").floor_bytes
