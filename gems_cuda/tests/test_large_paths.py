@@ -136,6 +136,7 @@ def add_truths(dtype, offset):
         "three_columns": ((2777, 3), 0),
         "few_odd_columns": ((531, 17), 0),
         "few_columns": ((1100, 8), 0),
+        "twelves": ((700, 12), 1),
         "shallow": ((2, 3, 1408), 1),
         "shallow_pairs": ((33, 2, 132), 1),
         "middling": ((22, 17, 24), 1),

@@ -26,7 +26,14 @@ from gems_core.plugin import (
 from gems_cuda.kernels import elementwise
 from gems_cuda.plans import tiling
 from gems_cuda.plans.tiling import SECTOR_BYTES, WARP, Shape, Space
-from gems_cuda.plans.traits import has_wide_rows, is_crowded, is_nearby, lands_directly, needs_fixed_order
+from gems_cuda.plans.traits import (
+    has_wide_rows,
+    is_crowded,
+    is_nearby,
+    lands_directly,
+    needs_fixed_order,
+    stock_adds_in_place,
+)
 
 ATOMIC = "cuda.scatter_atomic"
 _STAGE_BLOCK = 1024
@@ -59,20 +66,28 @@ def _output(problem: Scatter) -> _Destination:
 
 
 def _no_gain(problem: Scatter, hardware: Hardware) -> str | None:
-    """Only the scatter operators have groups. The only sum that wraps is `index_put`, which stock sorts."""
-    narrow_sum = problem.reduce == "sum" and problem.dtype != problem.accumulator
-    if (problem.reduce == "assign" and is_nearby(problem)) or (narrow_sum and is_crowded(problem)):
+    # Stock's narrow atomics slow down far more than a float32's where updates crowd.
+    if is_crowded(problem) and stock_adds_in_place(problem):
         return None
-    lone = problem.groups != (1,) and problem.row_length == 1
-    if (
-        lone
-        and problem.reduce in ("assign", "sum")
-        and not _slice_length(problem, _output(problem), hardware)
+    if _slice_length(problem, _output(problem), hardware) or (
+        problem.reduce == "assign" and is_nearby(problem)
     ):
+        return None
+    # Only the scatter operators have groups.
+    if problem.groups != (1,) and problem.row_length == 1 and problem.reduce in ("assign", "sum"):
         return "each element is one request to the L2 cache, in stock's kernel too"
-    if narrow_sum and problem.count <= problem.extent and problem.include_self and not problem.wrap_negative:
+    if stock_adds_in_place(problem) and problem.count <= problem.extent:
         return "stock adds so few updates in place, sooner than a wide copy of the output is made"
+    if _outgrows_the_cache(problem, hardware) and problem.reduce != "assign" and not problem.wrap_negative:
+        return "the output fits in the L2 cache, and its wide copy would not"
     return None
+
+
+def _outgrows_the_cache(problem: Scatter, hardware: Hardware) -> bool:
+    cells = problem.extent * problem.stride
+    held = cells * problem.accumulator.itemsize * (2 if problem.reduce == "mean" else 1)
+    lone = problem.row_length * problem.width < SECTOR_BYTES
+    return lone and cells * problem.width <= (hardware.cache_bytes or 0) < held
 
 
 def _repays_sorting(problem: Scatter, direct: bool, hardware: Hardware) -> bool:

@@ -99,7 +99,10 @@ def _slice_length(problem: Gather, hardware: Hardware, config: Config) -> int | 
             row, config.get("slice_bytes", _slice_bytes(problem, hardware)) // width, width
         )
     across = problem.source.strides[-1] == 1 and problem.out.strides[-1] == 1
-    return tiling.cached_slice(problem.extent, row, width, hardware) if across else None
+    length = tiling.cached_slice(problem.extent, row, width, hardware) if across else None
+    # The output's sectors that two slices share are read back from memory to be completed.
+    whole = length and (length * width % tiling.SECTOR_BYTES == 0 or length * width >= _LEAST_SLICE_BYTES)
+    return length if whole else None
 
 
 def _slice_bytes(problem: Gather, hardware: Hardware) -> int:
@@ -179,9 +182,15 @@ def plan_staged(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
     else:
         picks = min(taken, count.size)
         lanes = min(staged // extent, taken // picks, lane.size)
+    line = count if across else lane
+    lengths = (lanes, lanes) if across else (extent, picks)
+    source_line = problem.stride if across else lane.source
+    outer = (step for axis in (*axes, repeat, line) for step in (axis.out, axis.source, axis.index))
+    starts = (layout.alignment * (VECTOR_BYTES // width) // VECTOR_BYTES or 1 for layout in layouts)
+    vector = tiling.whole_vector(width, last.size, source_line, *lengths, *outer, *starts)
+
     # A long line with an index of its own would be staged several times over, where `lines` holds it once.
-    in_vectors = math.gcd((lane.size if across else extent) * width, problem.source.alignment) >= VECTOR_BYTES
-    cheap = in_vectors and (across or repeat.size > 1 or count.size <= taken)
+    cheap = vector > 1 and (across or repeat.size > 1 or count.size <= taken)
     dense_enough = (
         picks * (_MOST_STAGED_PER_TAKEN if cheap else 1) >= extent
         and picks * min(lanes, lane.size) * _MOST_STAGED_PER_TAKEN >= taken
@@ -189,16 +198,11 @@ def plan_staged(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
     if not tiling.asked_for(STAGED, config):
         if not (dense_enough and tiling.fills_the_chip(problem.elements, hardware)):
             return Decline("too little would be picked from what is staged")
-        if _suits_the_l1_cache(problem, lane if across else None):
+        if width * vector == 1 or _suits_the_l1_cache(problem, lane if across else None):
             return Decline("the L1 cache serves these picks as quickly")
 
     tile = (picks, lanes, min(repeat.size, config.get("rounds", 8)))
     grid = [*axes, repeat.tiled(tile[2]), lane.tiled(lanes), count.tiled(picks)]
-    line = count if across else lane
-    lengths = (lanes, lanes) if across else (extent, picks)
-    source_line = problem.stride if across else lane.source
-    outer = (step for axis in (*axes, repeat, line) for step in (axis.out, axis.source, axis.index))
-    starts = (layout.alignment * (VECTOR_BYTES // width) // VECTOR_BYTES for layout in layouts)
     line_magics, line_shifts = tiling.divisors(lengths)
     args = {
         "out": Pointer("out", word_dtype(width)),
@@ -224,9 +228,7 @@ def plan_staged(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
         "WIDE": problem.wide,
         "STAGED": staged,
         "TAKEN": taken,
-        "VECTOR": tiling.whole_vector(
-            width, last.size, source_line, *lengths, *outer, *(start or 1 for start in starts)
-        ),
+        "VECTOR": vector,
     }
     programs = math.prod(axis.size for axis in grid)
     options = tiling.checked_options(hardware, config.get("warps", 8))

@@ -23,11 +23,12 @@ from gems_cuda.kernels import segments
 from gems_cuda.plans import grouping, tiling
 from gems_cuda.plans.grouping import by_group
 from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
-from gems_cuda.plans.traits import has_wide_rows, is_crowded
+from gems_cuda.plans.traits import has_wide_rows, is_crowded, stock_adds_in_place
 
 _LEAST_SPAN = 8
 _SHORT_RUN = 16
 _LEAST_LONE_BYTES = 256
+_LEAST_SPARSE_BYTES = 128
 
 
 def space(problem: Scatter, hardware: Hardware) -> Space:
@@ -47,7 +48,9 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     steps, least_elements = grouping.grouped(problem, edges, hardware, config)
     # Stock multiplies by compare-and-swap, which retries where updates crowd.
     retries = problem.reduce == "prod" and problem.row_length > 1 and is_crowded(problem)
-    suits = has_wide_rows(problem) or retries
+    # Each short row of the output is then a random read and write for an update or two.
+    sparse = problem.count <= problem.extent * 2 and problem.row_length * problem.width < _LEAST_SPARSE_BYTES
+    suits = retries or (has_wide_rows(problem) and not (sparse and stock_adds_in_place(problem)))
     slower = None
     if not (problem.deterministic or (suits and problem.elements >= least_elements)):
         slower = "sorting costs more than stock's atomics on rows this narrow or this few"

@@ -19,6 +19,12 @@ def lands_directly(problem: Scatter) -> bool:
     return problem.dtype == problem.accumulator and problem.include_self and problem.reduce != "mean"
 
 
+def stock_adds_in_place(problem: Scatter) -> bool:
+    """A sum of narrow elements, which stock does not widen. The one that wraps is `index_put`: it sorts."""
+    narrow = problem.dtype != problem.accumulator
+    return problem.reduce == "sum" and narrow and problem.include_self and not problem.wrap_negative
+
+
 def is_nearby(problem: Scatter) -> bool:
     """Whether all of a line's targets lie within a few cache lines."""
     return problem.extent * problem.stride * problem.width <= _NEARBY_BYTES

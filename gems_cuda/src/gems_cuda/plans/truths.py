@@ -265,7 +265,8 @@ def _columns(length: int, cells: int, large: bool) -> int:
     if not large:
         return cells if length > cells // 4 else min(cells, WARP)
     fitted = min(next_power_of_2(length), cells)
-    return fitted if ceil_div(length, fitted) * fitted * 4 <= length * 5 else max(fitted // 4, 1)
+    fills = fitted <= 8 or ceil_div(length, fitted) * fitted * 4 <= length * 5
+    return fitted if fills else fitted // 4
 
 
 def _masks(problem: Truth, packed: int) -> dict[str, Any]:
