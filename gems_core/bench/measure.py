@@ -22,7 +22,7 @@ from gems_core.dispatch import recording
 
 LARGE_SCALE = 10
 SWEEP_LENGTHS = 1000
-# The fewest interleaved rounds, the seconds that each aims to last, and how long to wait for a quiet host.
+# The fewest interleaved rounds, the seconds that each aims to last, and how long a ratio may take to settle.
 ROUNDS = {"tiny": (15, 0.01, 2.0), "models": (21, 0.05, 45.0)}
 
 
@@ -173,8 +173,8 @@ def _time(row: Row, result: Result, scope: Scope, run: Run, call: Call, device: 
 
 
 def _time_on_host(row: Row, result: Result, scope: Scope, run: Run, stock: Run, device: Device) -> None:
-    theirs, ours = device.interleave([(nullcontext, stock), (scope, run)], *ROUNDS[row.set])
-    result.stock_us, result.us, result.spread = theirs.us, ours.us, max(theirs.spread, ours.spread)
+    times = device.interleave((nullcontext, stock), (scope, run), *ROUNDS[row.set])
+    result.stock_us, result.us, result.margin = times.stock_us, times.us, times.margin
 
 
 def _note_calls(row: Row, calls: Sequence[recording.Call]) -> None:

@@ -21,8 +21,8 @@ STOCK = "stock"
 class Result:
     """One contender on one workload. A result with a `failure` has no time.
 
-    `stock_us` is stock's time in the same interleaved rounds, where times are the host's, and `spread`
-    is how far apart the rounds behind either figure lie, as a fraction.
+    `stock_us` is stock's time in the same interleaved rounds, where times are the host's, and `margin`
+    is two standard errors of the ratio, as a fraction.
     `deviation` is a model's largest relative difference from stock's loss and gradients.
     """
 
@@ -32,7 +32,7 @@ class Result:
     extra_bytes: int | None = None
     deviation: float | None = None
     failure: str | None = None
-    spread: float | None = None
+    margin: float | None = None
 
 
 @dataclass

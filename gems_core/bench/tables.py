@@ -74,7 +74,7 @@ def _cells(report: Report, row: Row) -> dict[str, str]:
         "floor": _number(row.floor_us, ".1f"),
         **{contender: _time(row, contender) for contender in (STOCK, *report.peers, GEMS)},
         "speed-up": _number(row.speedup(GEMS), ".2f", "x"),
-        "spread": _number(ours.spread, ".1%"),
+        "margin": _number(ours.margin, ".1%"),
         "per byte": _number(row.per_byte, ".2f", "x"),
         "variants": _number(row.variants, "d"),
         "first s": _number(ours.first_call_s, ".2f"),

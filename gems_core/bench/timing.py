@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from time import perf_counter
 from typing import TypeVar
@@ -18,33 +17,32 @@ import torch
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[object]]
 Run = Callable[[], object]
+Contender = tuple[Scope, Run]
 
 REPEATS = 15
 FLUSH_BYTES = 256 * 2**20
 _LEAST_HEAD_START_US = 200
 _MOST_HEAD_START_US = 3000
-FASTEST_ROUNDS = 5
-SETTLED_SPREAD = 0.02
+_LEAST_QUIET_ROUNDS = 5
+_SETTLED_MARGIN = 0.01
 
 
-@dataclass
-class Rounds:
-    """Wall times. A shared host only ever adds to them, for seconds on end, so the fastest few count."""
+@dataclass(frozen=True)
+class Comparison:
+    """Wall times of stock and a contender. `margin` is two standard errors of their ratio, as a fraction."""
 
-    times: list[float] = field(default_factory=list)
+    stock_us: float
+    us: float
+    margin: float
 
-    @property
-    def us(self) -> float:
-        return statistics.median(self._fastest)
-
-    @property
-    def spread(self) -> float:
-        """How much longer the slowest of those took than the fastest, as a fraction."""
-        return self._fastest[-1] / self._fastest[0] - 1
-
-    @property
-    def _fastest(self) -> list[float]:
-        return sorted(self.times)[:FASTEST_ROUNDS]
+    @classmethod
+    def of(cls, rounds: Sequence[Sequence[float]]) -> Comparison:
+        """From the quietest third of the rounds, pair by pair: a busy host slows both for seconds."""
+        quiet = sorted(rounds, key=math.prod)[: max(len(rounds) // 3, _LEAST_QUIET_ROUNDS)]
+        logs = [math.log(us / stock_us) for stock_us, us in quiet]
+        stock_us = statistics.median(stock_us for stock_us, _ in quiet)
+        error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
+        return cls(stock_us, stock_us * math.exp(statistics.median(logs)), 2 * error)
 
 
 class Device:
@@ -82,25 +80,24 @@ class Device:
         return self.time(lambda: torch.neg(source, out=target))
 
     def interleave(
-        self, contenders: Sequence[tuple[Scope, Run]], rounds: int, round_s: float, patience_s: float = 0.0
-    ) -> list[Rounds]:
-        """Each contender's wall time per call in a loop. They take turns, as hosts drift.
+        self, stock: Contender, other: Contender, rounds: int, round_s: float, patience_s: float = 0.0
+    ) -> Comparison:
+        """Wall time per call in a loop, with the two taking turns.
 
-        After `rounds`, they go on until the fastest of each agree or `patience_s` have passed in all.
+        After `rounds`, they go on until their ratio has settled or `patience_s` have passed in all.
         """
-        results, loops = [Rounds() for _ in contenders], [1] * len(contenders)
-        deadline = perf_counter() + patience_s
-        for done in itertools.count(1):
-            for position, (scope, run) in enumerate(contenders):
+        taken: list[list[float]] = []
+        loops, deadline = [0, 0], perf_counter() + patience_s
+        while True:
+            taken.append([])
+            for position, (scope, run) in enumerate((stock, other)):
                 with scope():
                     run()  # Entering a scope may have emptied its caches.
-                    if done == 1:
-                        loops[position] = max(1, int(round_s / self._loop_s(run, 1)))
-                    results[position].times.append(self._loop_s(run, loops[position]) * 1e6)
-            settled = all(result.spread <= SETTLED_SPREAD for result in results)
-            if done >= rounds and (settled or perf_counter() >= deadline):
-                break
-        return results
+                    loops[position] = loops[position] or max(1, int(round_s / self._loop_s(run, 1)))
+                    taken[-1].append(self._loop_s(run, loops[position]) * 1e6)
+            result = Comparison.of(taken)
+            if len(taken) >= rounds and (result.margin <= _SETTLED_MARGIN or perf_counter() >= deadline):
+                return result
 
     def wall_s(self, run: Callable[[], T]) -> tuple[T, float]:
         """The result of one call, and the seconds until the device had finished it."""

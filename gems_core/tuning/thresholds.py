@@ -57,8 +57,8 @@ def measure(operator: str, target: Target, table: Table, device: Device) -> Thre
         with on_gems():
             result = call.run()
         oracle.check(result)
-        turns = device.interleave([(on_stock, call.run), (on_gems, call.run)], *ROUNDS)
-        found.rungs.append(Rung(reached.overload.operator.size(reached.args), *(turn.us for turn in turns)))
+        times = device.interleave((on_stock, call.run), (on_gems, call.run), *ROUNDS)
+        found.rungs.append(Rung(reached.overload.operator.size(reached.args), times.stock_us, times.us))
         last = found.rungs[-2:]
         if len(last) == 2 and all(rung.holds for rung in last):
             found.stock_wins_below = 0 if len(found.rungs) == 2 else last[0].size

@@ -1,8 +1,9 @@
 import gc
-import itertools
+import math
 import random
 import weakref
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytest
 
@@ -51,31 +52,34 @@ def test_interleaving_cancels_a_drifting_host_and_leaves_out_scopes(device, acce
     def call(cost_us):
         return lambda: accelerator.launch(0, cost_us * (1 + accelerator.now / 200_000))
 
-    stock, ours = device.interleave([(nullcontext, call(10)), (slow_scope, call(13))], 15, 0.005)
-    assert stock.us > 10
-    assert ours.us / stock.us == pytest.approx(1.3, rel=0.05)
+    times = device.interleave((nullcontext, call(10)), (slow_scope, call(13)), 15, 0.005)
+    assert times.stock_us > 10
+    assert times.us / times.stock_us == pytest.approx(1.3, rel=0.05)
     assert len(entered) == 15
 
 
-def test_rounds_go_on_until_a_busy_host_has_been_quiet_for_both(device, accelerator):
+def on_a_busy_host(accelerator, until_us):
+    """Stock's step of 100 ms and a contender's of 90, each slowed by chance until the host goes quiet."""
     noise = random.Random(0)
 
     def step(cost_us):
-        return lambda: accelerator.launch(
-            0, cost_us * (noise.uniform(1.1, 2) if accelerator.now < 9e6 else 1)
-        )
+        accelerator.launch(0, cost_us * (noise.uniform(1.1, 2) if accelerator.now < until_us else 1))
 
-    stock, ours = device.interleave([(nullcontext, step(1e5)), (nullcontext, step(9e4))], 5, 0.05, 45)
-    assert (stock.us, ours.us) == pytest.approx((1e5, 9e4))
-    assert max(stock.spread, ours.spread) == pytest.approx(0)
-    assert accelerator.now < 12e6
+    return [(nullcontext, partial(step, cost_us)) for cost_us in (1e5, 9e4)]
 
 
-def test_a_host_that_stays_busy_shows_in_the_spread(device, accelerator):
-    durations = (1e5 * 1.05**turn for turn in itertools.count())
-    (only,) = device.interleave([(nullcontext, lambda: accelerator.launch(0, next(durations)))], 5, 0.05, 3)
-    assert only.spread == pytest.approx(1.05**8 - 1)
-    assert 3e6 < accelerator.now < 4e6
+def test_rounds_go_on_until_a_busy_host_has_been_quiet_for_both(device, accelerator):
+    times = device.interleave(*on_a_busy_host(accelerator, 9e6), 5, 0.05, 45)
+    assert (times.stock_us, times.us) == pytest.approx((1e5, 9e4))
+    assert times.margin <= 0.01
+    assert 9e6 < accelerator.now < 15e6
+
+
+def test_a_host_that_stays_busy_shows_in_the_margin(device, accelerator):
+    times = device.interleave(*on_a_busy_host(accelerator, math.inf), 5, 0.05, 45)
+    assert 0.01 < times.margin < 0.1
+    assert times.us / times.stock_us == pytest.approx(0.9, rel=times.margin)
+    assert 45e6 < accelerator.now < 46e6
 
 
 def test_wall_time_waits_for_its_own_work_only(device, accelerator):
