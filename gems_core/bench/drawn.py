@@ -1,4 +1,4 @@
-"""Calls of seeded random shapes, layouts and dtypes, on which no kernel was tuned."""
+"""Calls of seeded random shapes, layouts and dtypes, to find what the other sets miss."""
 
 from __future__ import annotations
 
