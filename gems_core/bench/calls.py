@@ -77,8 +77,8 @@ def expand_copy(x: Tensor, *shape: int) -> Call:
     return unary(lambda x: torch.expand_copy(x, shape), x)
 
 
-def masked_fill(x: Tensor, mask: Tensor) -> Call:
-    return Call(lambda x, m: x.masked_fill(m, -1e4), (x, mask), size(x, x, mask))
+def masked_fill(x: Tensor, mask: Tensor, value: float = -1e4) -> Call:
+    return Call(lambda x, m: x.masked_fill(m, value), (x, mask), size(x, x, mask))
 
 
 def gather(x: Tensor, dim: int, index: Tensor) -> Call:

@@ -99,8 +99,7 @@ def _repeat(draw: _Draw) -> Call:
 
 def _masked_fill(draw: _Draw) -> Call:
     mask = calls.rare(*draw.with_size(1, draw.random.choice([[], draw.axes()])), rate=0.4)
-    x = draw.laid_out(draw.values())
-    return Call(lambda x, mask: x.masked_fill(mask, 1), (x, mask), calls.size(x, x, mask))
+    return calls.masked_fill(draw.laid_out(draw.values()), mask, 1)
 
 
 def _gather(draw: _Draw) -> Call:

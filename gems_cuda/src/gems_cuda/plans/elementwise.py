@@ -121,12 +121,10 @@ def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan |
         most_cells = problem.elements * _MOST_CELLS_PER_ELEMENT * (2 if problem.reduce == "mean" else 1)
         if not direct and cells >= most_cells and tiling.fills_the_chip(cells, hardware):
             return Decline("a wide copy of the output would cost more than the updates")
+    slower = _no_gain(problem, hardware)
     if direct and _copies(problem, hardware) == 1:
-        return Plan(
-            [_scatter(problem, _output(problem), None, hardware, config, atomic=True)],
-            _no_gain(problem, hardware),
-        )
-    return replace(_through_totals(problem, hardware, config), slower=_no_gain(problem, hardware))
+        return Plan([_scatter(problem, _output(problem), None, hardware, config, atomic=True)], slower)
+    return replace(_through_totals(problem, hardware, config), slower=slower)
 
 
 def _copies(problem: Scatter, hardware: Hardware) -> int:

@@ -82,20 +82,16 @@ def _plan(
     for argument, values in zip(names, (held.shape, *held.strides), strict=True):
         args[argument] = tuple(values[axis] for axis in axes)
     args |= {
-        "index": Pointer("index", problem.index_dtype),
+        **shared_memory.block_args(problem, held.cell_bytes, block_bytes),
         "extent": problem.extent,
         "count": held.count,
-        "BITS": 8 * held.cell_bytes,
-        "WRAP": problem.wrap_negative,
-        "WIDE": problem.wide,
-        "BYTES": block_bytes,
         "BLOCK": warps * WARP * unroll,
     }
     if isinstance(problem, Scatter):
         args["span"] = span
     else:
         programs, args["whole"], args["share"] = _last_wave_shared(programs, held.count, warps, hardware)
-    options = {**tiling.checked_options(hardware, warps), "shared_bytes": block_bytes}
+    options = shared_memory.options(hardware, warps, block_bytes)
     return Plan([Launch(kernel, (programs,), args, options)])
 
 

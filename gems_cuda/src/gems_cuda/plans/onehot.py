@@ -45,13 +45,12 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
         return Decline("it only sums 16-bit floats")
     if problem.stride != 1 or len(problem.columns) > 1 or max(problem.count, problem.extent) > _LONGEST_AXIS:
         return Decline("it needs a short, contiguous indexed axis")
-    suits = min(problem.row_length, problem.count) >= _LEAST_SIDE and tiling.fills_the_chip(
-        problem.elements, hardware
-    )
-    if not (suits or tiling.asked_for(NAME, config)):
-        return Decline("tiles would be mostly empty")
-    if not (_beats_shared_memory(problem) or tiling.asked_for(NAME, config)):
-        return Decline("one index with few repeats is summed sooner in shared memory")
+    if not tiling.asked_for(NAME, config):
+        narrowest = min(problem.row_length, problem.count)
+        if narrowest < _LEAST_SIDE or not tiling.fills_the_chip(problem.elements, hardware):
+            return Decline("tiles would be mostly empty")
+        if not _beats_shared_memory(problem):
+            return Decline("one index with few repeats is summed sooner in shared memory")
 
     steps, axis = [], len(problem.groups)
     source: Pointer | Scratch = Pointer("source", problem.dtype)

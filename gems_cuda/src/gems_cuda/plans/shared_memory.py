@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gems_core.plugin import Decline, Hardware, Pointer, Scatter, next_power_of_2
+from gems_core.plugin import Decline, Gather, Hardware, Pointer, Scatter
+from gems_cuda.plans import tiling
 from gems_cuda.plans.tiling import WARP, WORD_BYTES
 from gems_cuda.plans.traits import needs_fixed_order
 
@@ -34,8 +35,23 @@ def warps_for(block_bytes: int, programs: int, indices: int, hardware: Hardware)
     # Where programs are few, each needs more warps to keep enough loads in flight.
     fed = indices // (WARP * _LEAST_INDICES_PER_THREAD)
     useful = min(hardware.compute_units * _WARPS_PER_UNIT // programs, fed, MOST_WARPS)
-    warps = max(next_power_of_2(useful + 1) // 2, fewest)
+    warps = max(tiling.power_of_2_within(useful), fewest)
     return warps, fed >= fewest and programs * warps >= hardware.compute_units * _LEAST_WARPS_PER_UNIT
+
+
+def block_args(problem: Gather | Scatter, cell_bytes: int, block_bytes: int) -> dict[str, Any]:
+    """The arguments with which a kernel finds the cell that an index names."""
+    return {
+        "index": Pointer("index", problem.index_dtype),
+        "BITS": 8 * cell_bytes,
+        "WRAP": problem.wrap_negative,
+        "WIDE": problem.wide,
+        "BYTES": block_bytes,
+    }
+
+
+def options(hardware: Hardware, warps: int, block_bytes: int) -> dict[str, Any]:
+    return {**tiling.checked_options(hardware, warps), "shared_bytes": block_bytes}
 
 
 def fits_a_word(problem: Scatter) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gems_core.plugin import Config, Decline, Hardware, Launch, Plan, Pointer, Scatter, ceil_div
+from gems_core.plugin import Config, Decline, Hardware, Launch, Plan, Scatter, ceil_div
 from gems_cuda.kernels import slabs
 from gems_cuda.plans import shared_memory, tiling
 from gems_cuda.plans.shared_memory import KIB
@@ -92,7 +92,7 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     warps = config.get("warps", max(warps, 8) if problem.row_length == 1 else warps)
     args = {
         **shared_memory.scatter_args(problem),
-        "index": Pointer("index", problem.index_dtype),
+        **shared_memory.block_args(problem, cell_bytes, block_bytes),
         "layers": layers,
         "all_layers": all_layers,
         "all_lanes": inner.size,
@@ -100,15 +100,11 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
         **tiling.shape_args((problem.count, lanes), "update_sizes", "update_"),
         **tiling.shape_args(tuple(axis.size for axis in outer), "outer"),
         "COUNTED": counted,
-        "BITS": 8 * cell_bytes,
         "ACROSS": inner.size > 1,
-        "WRAP": problem.wrap_negative,
-        "WIDE": problem.wide,
-        "BYTES": block_bytes,
         "BLOCK": warps * WARP * config.get("unroll", 4),
     }
     for position, role in enumerate(_OPERANDS):
         args[f"{role}_strides"] = tuple(axis.strides[position] for axis in outer)
         args[f"{role}_steps"] = (indexed.strides[position], inner.strides[position])
-    options = {**tiling.checked_options(hardware, warps), "shared_bytes": block_bytes}
+    options = shared_memory.options(hardware, warps, block_bytes)
     return Plan([Launch(slabs.scatter_slabs, (programs,), args, options)])

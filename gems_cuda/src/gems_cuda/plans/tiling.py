@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gems_core.plugin import Config, Hardware, Layout, ceil_div
+from gems_core.plugin import Config, Hardware, Layout, ceil_div, next_power_of_2
 
 Shape = tuple[int, ...]
 Space = Mapping[str, Sequence[Any]]
@@ -28,6 +28,11 @@ def divisors(shape: Shape) -> tuple[Shape, Shape]:
 
 def as_int32(bits: int) -> int:
     return (bits + 2**31) % 2**32 - 2**31
+
+
+def power_of_2_within(limit: int) -> int:
+    """The largest that does not pass `limit`; 0 for 0."""
+    return next_power_of_2(limit + 1) // 2
 
 
 def shape_args(shape: Shape, name: str = "shape", prefix: str = "") -> dict[str, Shape]:

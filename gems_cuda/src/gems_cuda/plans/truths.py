@@ -256,7 +256,7 @@ def _breadth(problem: Truth, words: _Words, threads: int, steps: int, large: boo
         if vectors >= threads:
             return threads if words.vector > 1 else line
         return next_power_of_2(vectors) if large else line
-    sharers = next_power_of_2(problem.length // (steps * 2) + 1) // 2
+    sharers = tiling.power_of_2_within(problem.length // (steps * 2))
     return max(line, threads // max(sharers, 1)) if large else line
 
 
