@@ -15,7 +15,7 @@ from gems_core.bench.calls import Call
 from gems_core.bench.models import Step
 from gems_core.bench.oracle import Oracle, WrongResult, check_step
 from gems_core.bench.peers import PEERS
-from gems_core.bench.report import GEMS, STOCK, Result, Row
+from gems_core.bench.report import GEMS, PROFILER, STOCK, Result, Row
 from gems_core.bench.sets import SWEEPS
 from gems_core.bench.timing import Device, Run, Scope
 from gems_core.dispatch import recording
@@ -39,10 +39,12 @@ class Subject:
 
 
 def measure(name: str, contender: str, subject: Subject, device: Device) -> Row:
-    """A row for gems (with stock and the floor) or for a peer. An error becomes its `failure`."""
+    """A row for gems (with stock and the floor), the profiler or a peer. An error becomes its `failure`."""
     row = Row(name, workloads.set_of(name), {contender: Result()})
     try:
-        if contender != GEMS:
+        if contender == PROFILER:
+            _profile(row, subject, device)
+        elif contender != GEMS:
             _peer(row, contender, device)
         elif row.set == "variants":
             _sweep(row, subject)
@@ -111,6 +113,14 @@ def _model(row: Row, subject: Subject, device: Device) -> None:
     result.deviation = check_step(outcome, expected)
     _time_on_host(row, result, subject.scope, step.run, step.run, device)
     stock.us = result.stock_us
+
+
+def _profile(row: Row, subject: Subject, device: Device) -> None:
+    step: Step = workloads.build(row.name, device.type)
+    result = row.results[PROFILER]
+    result.stock_us = device.busy_us(step.run)
+    with subject.scope():
+        result.us = device.busy_us(step.run)
 
 
 def _sweep(row: Row, subject: Subject) -> None:

@@ -15,6 +15,7 @@ FORMAT = "gems-bench"
 VERSION = 1
 GEMS = "gems"
 STOCK = "stock"
+PROFILER = "profiler"
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Result:
     `stock_us` is stock's time in the same interleaved rounds, where times are the host's, and `margin`
     is two standard errors of the ratio, as a fraction.
     `deviation` is a model's largest relative difference from stock's loss and gradients.
+    The profiler's `us` and `stock_us` are how long the device works in a step, with gems and without.
     """
 
     us: float | None = None

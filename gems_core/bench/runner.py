@@ -10,7 +10,7 @@ import torch
 
 from gems_core.bench.measure import Subject, measure
 from gems_core.bench.peers import PEERS
-from gems_core.bench.report import GEMS, Report, Row
+from gems_core.bench.report import GEMS, PROFILER, Report, Row
 from gems_core.bench.timing import Device
 from gems_core.bench.worker import Worker
 from gems_core.bench.workloads import set_of
@@ -43,26 +43,35 @@ def prepare(backend: str | None, routing: str | None, peers: Sequence[str]) -> t
 
 
 def schedule(names: Sequence[str], peers: Sequence[str]) -> list[tuple[str, str]]:
-    """(workload, contender) pairs. Peers are slow to compile, so they come last."""
+    """(workload, contender) pairs. Peers are slow to compile, so they come last.
+
+    The profiler follows all of gems' own timing, since it can leave hooks that slow later launches.
+    """
     jobs = [(name, GEMS) for name in names]
+    jobs += [(name, PROFILER) for name in names if set_of(name) == "models"]
     return jobs + [(name, peer) for peer in peers for name in names if set_of(name) in PEERS[peer].sets]
 
 
 def run(jobs: Sequence[tuple[str, str]], subject: Subject, report: Report) -> Iterator[tuple[Row, str]]:
     """Fill the report, yielding each row and contender as soon as it is measured.
 
-    gems runs in this process, unless a faulty kernel makes the device unusable here.
+    gems and the profiler run in this process, unless a faulty kernel makes the device unusable here.
     """
     device, lost = Device(subject.device_type), False
     rows: dict[str, Row] = {}
     with closing(Worker(subject)) as worker:
         for name, contender in jobs:
-            if contender == GEMS:
-                rows[name] = worker.measure(name, GEMS) if lost else measure(name, GEMS, subject, device)
-                report.rows.append(rows[name])
-                lost = lost or device.is_lost()
+            if lost:
+                row = worker.measure(name, contender)
+            elif contender in (GEMS, PROFILER):
+                row = measure(name, contender, subject, device)
+                lost = device.is_lost()
             else:
-                if not lost:
-                    device.release_memory()
-                rows[name].results[contender] = worker.measure(name, contender).result(contender)
+                device.release_memory()
+                row = worker.measure(name, contender)
+            if contender == GEMS:
+                rows[name] = row
+                report.rows.append(row)
+            else:
+                rows[name].results[contender] = row.result(contender)
             yield rows[name], contender

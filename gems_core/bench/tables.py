@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gems_core.bench.report import GEMS, STOCK, Report, Row
+from gems_core.bench.report import GEMS, PROFILER, STOCK, Report, Row
 from gems_core.bench.summary import summarise
 
 _MEANING = {
     "tiny": "host time per call in µs",
-    "models": "wall time per step in ms",
+    "models": "wall time per step, and how long the device is busy, in ms",
     "variants": "kernel variants compiled over a sweep of lengths",
 }
 _TEXT_COLUMNS = ("workload", "kernel")
@@ -68,13 +68,16 @@ def _columns(report: Report, rows: Sequence[Row]) -> dict[str, list[str]]:
 
 
 def _cells(report: Report, row: Row) -> dict[str, str]:
-    ours = row.result(GEMS)
+    ours, busy = row.result(GEMS), row.result(PROFILER)
     return {
         "workload": row.name,
         "floor": _number(row.floor_us, ".1f"),
         **{contender: _time(row, contender) for contender in (STOCK, *report.peers, GEMS)},
         "speed-up": _number(row.speedup(GEMS), ".2f", "x"),
         "margin": _number(ours.margin, ".1%"),
+        "stock busy": _number(busy.stock_us and busy.stock_us / 1e3, ".2f"),
+        "gems busy": _number(busy.us and busy.us / 1e3, ".2f"),
+        "busy speed-up": _number(row.speedup(PROFILER), ".2f", "x"),
         "per byte": _number(row.per_byte, ".2f", "x"),
         "variants": _number(row.variants, "d"),
         "first s": _number(ours.first_call_s, ".2f"),

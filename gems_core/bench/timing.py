@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import TypeVar
 
 import torch
+from torch import profiler
 
 T = TypeVar("T")
 Scope = Callable[[], AbstractContextManager[object]]
@@ -25,6 +26,7 @@ _LEAST_HEAD_START_US = 200
 _MOST_HEAD_START_US = 3000
 _LEAST_QUIET_ROUNDS = 5
 _SETTLED_MARGIN = 0.01
+_PROFILED_CALLS = 3
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,18 @@ class Device:
             result = Comparison.of(taken)
             if len(taken) >= rounds and (result.margin <= _SETTLED_MARGIN or perf_counter() >= deadline):
                 return result
+
+    def busy_us(self, run: Run) -> float:
+        """The time that the device works in one call, by the profiler: what is left on an instant host."""
+        self.wall_s(run)
+        activities = profiler.supported_activities() - {profiler.ProfilerActivity.CPU}
+        with profiler.profile(activities=activities) as profile:
+            self._loop_s(run, _PROFILED_CALLS)
+        on_device = (event for event in profile.events() if event.device_type != profiler.DeviceType.CPU)
+        busy_us = sum(event.time_range.elapsed_us() for event in on_device)
+        if not busy_us:
+            raise RuntimeError("torch's profiler saw no work on this device")
+        return busy_us / _PROFILED_CALLS
 
     def wall_s(self, run: Callable[[], T]) -> tuple[T, float]:
         """The result of one call, and the seconds until the device had finished it."""

@@ -4,11 +4,14 @@ Run as a script, this file is a bench worker on that accelerator.
 """
 
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
 import typer
+from torch.autograd.profiler_util import Interval
+from torch.profiler import DeviceType
 from typer.testing import CliRunner
 
 from gems_core.bench import calls, measure, runner, timing, worker, workloads
@@ -24,10 +27,18 @@ class FakeAccelerator:
         self.event_us, self.reading_us = 100.0, 10_000.0
         self.allocated = self.peak = 0
         self.lost = False
+        self.traced = []
 
     def launch(self, device_us, host_us=0.0):
         self.now += host_us
         self.busy_until = max(self.now, self.busy_until) + device_us
+        for where, us in ((DeviceType.CPU, host_us), (DeviceType.CUDA, device_us)):
+            self.traced.append(SimpleNamespace(device_type=where, time_range=Interval(0, us)))
+
+    @contextmanager
+    def profile(self, *, activities):
+        self.traced = []
+        yield SimpleNamespace(events=lambda: self.traced)
 
     def perf_counter(self):
         self.now += self.reading_us
@@ -86,6 +97,7 @@ SMALL_SETS = {
 def install_accelerator(patch):
     fake = FakeAccelerator()
     patch.setattr(timing, "torch", SimpleNamespace(**{**vars(torch), "get_device_module": lambda _: fake}))
+    patch.setattr(timing.profiler, "profile", fake.profile)
     patch.setattr(timing, "perf_counter", fake.perf_counter)
     patch.setattr(timing, "FLUSH_BYTES", 1024)
     return fake

@@ -5,9 +5,11 @@ from functools import partial
 import pytest
 import torch
 
+import gems_core as gems
 from gems_core import runtime
 from gems_core.bench import calls, peers, runner, worker, workloads
 from gems_core.bench.measure import Subject, measure
+from gems_core.bench.models import Step
 from gems_core.bench.report import load
 from gems_core.bench.sets import SWEEPS
 from gems_core.bench.timing import Device
@@ -37,7 +39,7 @@ def test_every_kind_of_row_is_measured_without_a_subprocess(bench_machine, gems_
     rows = {row.name: row for row in load(tmp_path / "a.json").rows}
 
     assert result.exit_code == 0, result.output
-    assert "[7/7] model/small gems: 1.00x stock" in result.stderr
+    assert "[7/8] model/small gems: 1.00x stock" in result.stderr
     assert all(row.kernels and not row.declined for row in rows.values())
     assert rows["roll/small"].floor_us == rows["roll/small"].results["gems"].us == pytest.approx(100)
     assert rows["roll/small"].floor_bytes == 2 * 36 * 4
@@ -45,6 +47,26 @@ def test_every_kind_of_row_is_measured_without_a_subprocess(bench_machine, gems_
     assert rows["roll/small_x10"].per_byte == pytest.approx(0.1)
     assert rows["model/small"].results["gems"].deviation == 0
     assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_a_step_bound_by_the_host_still_shows_what_the_device_saves(bench_machine, gems_bench):
+    def step():
+        with gems.record() as log:
+            result = torch.arange(6.0).roll(1)
+        bench_machine.launch(device_us=1000 if log.calls else 4000, host_us=0)
+        bench_machine.launch(device_us=0, host_us=9000)
+        return result
+
+    workloads.SETS["models"]["model/small"] = lambda: Step(step)
+    result = gems_bench("model/small", "--peers", "none")
+    (line,) = (line.split() for line in result.stdout.splitlines() if line.startswith("model/small"))
+    assert line[3:8] == ["1.00x", "0.0%", "4.00", "1.00", "4.00x"]
+
+
+def test_a_blind_profiler_is_reported_and_costs_no_wall_time(bench_machine, gems_bench):
+    result = gems_bench("model/small", "--peers", "none")
+    assert result.exit_code == 0 and "gems: 1.00x stock" in result.stdout
+    assert "profiler failed: RuntimeError: torch's profiler saw no work on this device" in result.stdout
 
 
 def test_a_sweep_counts_its_own_variants_even_if_compiled_before(bench_machine, monkeypatch):
@@ -119,6 +141,7 @@ def test_peers_run_last_and_only_where_they_apply():
     assert runner.schedule(names, ["torch.compile"]) == [
         ("roll/tiny", "gems"),
         ("model/gat_train", "gems"),
+        ("model/gat_train", "profiler"),
         ("roll/tiny", "torch.compile"),
     ]
 

@@ -23,6 +23,18 @@ def test_device_time_leaves_out_the_hosts(device, accelerator, host_us):
     assert device.time(lambda: accelerator.launch(30, host_us)) == pytest.approx(30)
 
 
+@pytest.mark.parametrize("host_us", [0, 5000])
+def test_busy_time_leaves_out_the_gaps_and_the_first_call(device, accelerator, host_us):
+    durations = [9000]
+
+    def step():
+        accelerator.launch(durations.pop() if durations else 30, host_us)
+        accelerator.synchronize()
+        accelerator.launch(12, host_us)
+
+    assert device.busy_us(step) == pytest.approx(42)
+
+
 def test_device_time_is_the_median_of_15_after_warming_up(device, accelerator):
     durations = [9000, 9000, 5000, *range(1, 15)]
     assert device.time(lambda: accelerator.launch(durations.pop(0))) == pytest.approx(8)
