@@ -26,6 +26,38 @@ def target_of(index, update, count, extent, targets, shape, strides, WRAP: tl.co
 
 
 @triton.jit
+def count_tile(keys, ranks, shard, update, live):
+    """Give each update its rank among those that share its counter."""
+    counter = shard + tl.load(keys + update, mask=live, other=0)
+    tl.store(ranks + update, tl.atomic_add(counter, 1, mask=live, sem="relaxed"), mask=live)
+
+
+@triton.jit
+def allot_tile(counters, target, buckets, SPREAD: tl.constexpr):
+    """Turn each counter into the start of a range, taken from the cursor that follows the counters."""
+    live = target < buckets
+    sizes = tl.zeros(target.shape, tl.int32)
+    for part in tl.static_range(SPREAD):
+        sizes += tl.load(counters + part * buckets + target, mask=live, other=0)
+    first = tl.atomic_add(counters + SPREAD * buckets, tl.sum(sizes, axis=0), sem="relaxed")
+    starts = first + tl.cumsum(sizes, axis=0) - sizes
+    for part in tl.static_range(SPREAD):
+        size = tl.load(counters + part * buckets + target, mask=live, other=0)
+        tl.store(counters + part * buckets + target, starts, mask=live)
+        starts += size
+
+
+@triton.jit
+def place_tile(edges, keys, ranks, shard, update, live, first_target, window):
+    """Write the edges whose targets lie in one window."""
+    key = tl.load(keys + update, mask=live, other=0, eviction_policy="evict_first")
+    rank = tl.load(ranks + update, mask=live, other=0, eviction_policy="evict_first")
+    live &= (key - first_target).to(tl.uint32) < window.to(tl.uint32)
+    rank += tl.load(shard + key, mask=live, other=0)
+    tl.store(edges + rank, key.to(tl.int64) << 32 | update, mask=live)
+
+
+@triton.jit
 def bucket(
     edges, keys, ranks, counters, disorder, index, phase, updates, count, extent, targets, surveyors,
     window, shape, strides, WRAP: tl.constexpr, WIDE: tl.constexpr,
@@ -38,7 +70,6 @@ def bucket(
     updates once for each `window` of targets, so that its random writes meet in the cache.
     """
     program = tl.program_id(0)
-    update = lanes(program, BLOCK, False)
     buckets = targets + 1
     cursor = SPREAD * buckets
     if phase == SURVEY:
@@ -63,30 +94,16 @@ def bucket(
     elif counters is not None:
         surveyor = tl.arange(0, SURVEYORS)
         if tl.max(tl.load(disorder + surveyor, mask=surveyor < surveyors, other=0), axis=0) != 0:
-            if phase != ALLOT:
-                tiles = tl.cdiv(updates, BLOCK)
-                update = lanes(program % tiles, BLOCK, False)
-                live = update < updates
-                shard = counters + program % tiles % SPREAD * buckets
-                if phase == COUNT:
-                    counter = shard + tl.load(keys + update, mask=live, other=0)
-                    tl.store(ranks + update, tl.atomic_add(counter, 1, mask=live, sem="relaxed"), mask=live)
-                else:
-                    key = tl.load(keys + update, mask=live, other=0, eviction_policy="evict_first")
-                    rank = tl.load(ranks + update, mask=live, other=0, eviction_policy="evict_first")
-                    live &= (key - program // tiles * window).to(tl.uint32) < window.to(tl.uint32)
-                    rank += tl.load(shard + key, mask=live, other=0)
-                    tl.store(edges + rank, key.to(tl.int64) << 32 | update, mask=live)
+            tiles = tl.cdiv(updates, BLOCK)
+            update = lanes(program % tiles, BLOCK, False)
+            shard = counters + program % tiles % SPREAD * buckets
+            if phase == COUNT:
+                count_tile(keys, ranks, shard, update, update < updates)
+            elif phase == ALLOT:
+                allot_tile(counters, lanes(program, BLOCK, False), buckets, SPREAD)
             else:
-                sizes = tl.zeros((BLOCK,), tl.int32)
-                for part in tl.static_range(SPREAD):
-                    sizes += tl.load(counters + part * buckets + update, mask=update < buckets, other=0)
-                first = tl.atomic_add(counters + cursor, tl.sum(sizes, axis=0), sem="relaxed")
-                starts = first + tl.cumsum(sizes, axis=0) - sizes
-                for part in tl.static_range(SPREAD):
-                    size = tl.load(counters + part * buckets + update, mask=update < buckets, other=0)
-                    tl.store(counters + part * buckets + update, starts, mask=update < buckets)
-                    starts += size
+                first_target = program // tiles * window
+                place_tile(edges, keys, ranks, shard, update, update < updates, first_target, window)
 
 
 @triton.jit

@@ -37,10 +37,10 @@ def gather(
 
 @triton.jit
 def gather_ragged(
-    out, source, index, elements, extent, stride, step, shape, magics, shifts, source_strides, index_strides,
+    out, source, index, elements, extent, stride, shape, magics, shifts, source_strides, index_strides,
     POLICY: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
-    """Rows that are no multiple of a vector, into a dense output: a vector spans two rows at most."""
+    """Contiguous rows that are no multiple of a vector, into a dense output: one spans two at most."""
     position = lanes(tl.program_id(0), BLOCK, WIDE)[:, None]
     first, last, column = straddle(position, elements, shape, magics, shifts, VECTOR, WIDE)
     first_pick = tl.load(index + locate(first, shape, magics, shifts, index_strides, WIDE))
@@ -52,7 +52,7 @@ def gather_ragged(
         locate(first, shape, magics, shifts, source_strides, WIDE) + first_row * stride,
         locate(last, shape, magics, shifts, source_strides, WIDE) + last_row * stride,
         shape[len(shape) - 1] - column,
-        step,
+        None,
         VECTOR,
     )
     write_dense(out, value, position, elements, POLICY)

@@ -93,13 +93,7 @@ def ragged_stream(
     block = warps * WARP * config.get("unroll", 2) * (VECTOR_BYTES // (problem.width * vector))
     for unused in ("total", "source_step", "out_strides", "DENSE"):
         del args[unused]
-    step = problem.source.strides[-1]
-    args |= {
-        "elements": problem.elements,
-        "step": None if step == 1 else step,
-        "BLOCK": block,
-        "VECTOR": vector,
-    }
+    args |= {"elements": problem.elements, "BLOCK": block, "VECTOR": vector}
     return (ceil_div(problem.elements, block * vector),), args, warps
 
 
@@ -111,7 +105,12 @@ def plan_stream(problem: Copy, hardware: Hardware, config: Config) -> Plan:
     if plain and (ragged := ragged_vector(problem, hardware, *stretches)):
         config = {"warps": 2, **config} if width < WORD_BYTES else config
         grid, args, warps = ragged_stream(problem, ragged, config, policy="")
-        args |= {"start": problem.start, "turns": problem.shifts if any(problem.shifts) else ()}
+        step = problem.source.strides[-1]
+        args |= {
+            "start": problem.start,
+            "step": None if step == 1 else step,
+            "turns": problem.shifts if any(problem.shifts) else (),
+        }
         return Plan([Launch(copies.copy_ragged, grid, args, tiling.options(warps))])
     vector = tiling.whole_vector(width, problem.shape[-1], problem.out.run_divisor(width), problem.rotation)
     splits_vectors = turn % vector != 0

@@ -33,6 +33,7 @@ from gems_cuda.plans.traits import (
     lands_directly,
     needs_fixed_order,
     stock_adds_in_place,
+    stock_sorts,
 )
 
 ATOMIC = "cuda.scatter_atomic"
@@ -78,7 +79,7 @@ def _no_gain(problem: Scatter, hardware: Hardware) -> str | None:
         return "each element is one request to the L2 cache, in stock's kernel too"
     if stock_adds_in_place(problem) and problem.count <= problem.extent:
         return "stock adds so few updates in place, sooner than a wide copy of the output is made"
-    if _outgrows_the_cache(problem, hardware) and problem.reduce != "assign" and not problem.wrap_negative:
+    if _outgrows_the_cache(problem, hardware) and problem.reduce != "assign" and not stock_sorts(problem):
         return "the output fits in the L2 cache, and its wide copy would not"
     return None
 

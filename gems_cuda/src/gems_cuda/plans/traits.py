@@ -19,10 +19,15 @@ def lands_directly(problem: Scatter) -> bool:
     return problem.dtype == problem.accumulator and problem.include_self and problem.reduce != "mean"
 
 
+def stock_sorts(problem: Scatter) -> bool:
+    """Whether stock's kernel sorts the index. `index_put`'s sum does, and no other sum wraps its index."""
+    return problem.reduce == "sum" and problem.wrap_negative
+
+
 def stock_adds_in_place(problem: Scatter) -> bool:
-    """A sum of narrow elements, which stock does not widen. The one that wraps is `index_put`: it sorts."""
+    """A sum of narrow elements, which stock does not widen."""
     narrow = problem.dtype != problem.accumulator
-    return problem.reduce == "sum" and narrow and problem.include_self and not problem.wrap_negative
+    return problem.reduce == "sum" and narrow and problem.include_self and not stock_sorts(problem)
 
 
 def is_nearby(problem: Scatter) -> bool:
