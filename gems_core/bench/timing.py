@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,6 +45,15 @@ class Comparison:
         stock_us = statistics.median(stock_us for stock_us, _ in quiet)
         error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
         return cls(stock_us, stock_us * math.exp(statistics.median(logs)), 2 * error)
+
+
+def _covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of the union of `spans`, since kernels may overlap."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0.0)
+        reached = max(reached, end)
+    return total
 
 
 class Device:
@@ -108,7 +117,7 @@ class Device:
         with profiler.profile(activities=activities) as profile:
             self._loop_s(run, _PROFILED_CALLS)
         on_device = (event for event in profile.events() if event.device_type != profiler.DeviceType.CPU)
-        busy_us = sum(event.time_range.elapsed_us() for event in on_device)
+        busy_us = _covered((event.time_range.start, event.time_range.end) for event in on_device)
         if not busy_us:
             raise RuntimeError("torch's profiler saw no work on this device")
         return busy_us / _PROFILED_CALLS

@@ -32,8 +32,11 @@ class FakeAccelerator:
     def launch(self, device_us, host_us=0.0):
         self.now += host_us
         self.busy_until = max(self.now, self.busy_until) + device_us
-        for where, us in ((DeviceType.CPU, host_us), (DeviceType.CUDA, device_us)):
-            self.traced.append(SimpleNamespace(device_type=where, time_range=Interval(0, us)))
+        self.trace(DeviceType.CPU, self.now, host_us)
+        self.trace(DeviceType.CUDA, self.busy_until, device_us)
+
+    def trace(self, where, end, us):
+        self.traced.append(SimpleNamespace(device_type=where, time_range=Interval(end - us, end)))
 
     @contextmanager
     def profile(self, *, activities):

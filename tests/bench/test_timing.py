@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
+from torch.profiler import DeviceType
 
 from gems_core.bench.timing import Device
 
@@ -24,13 +25,14 @@ def test_device_time_leaves_out_the_hosts(device, accelerator, host_us):
 
 
 @pytest.mark.parametrize("host_us", [0, 5000])
-def test_busy_time_leaves_out_the_gaps_and_the_first_call(device, accelerator, host_us):
+def test_busy_time_leaves_out_gaps_overlaps_and_the_first_call(device, accelerator, host_us):
     durations = [9000]
 
     def step():
         accelerator.launch(durations.pop() if durations else 30, host_us)
         accelerator.synchronize()
         accelerator.launch(12, host_us)
+        accelerator.trace(DeviceType.CUDA, accelerator.busy_until - 2, 5)
 
     assert device.busy_us(step) == pytest.approx(42)
 
