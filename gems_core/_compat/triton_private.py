@@ -162,7 +162,7 @@ def _is_known(part: object) -> bool:
 @dataclass(frozen=True)
 class DriverKernel:
     handles: tuple[int, ...]
-    """Addresses of ``cuLaunchKernel``, the stream's getter and the kernel; threads; shared bytes."""
+    """Addresses of ``cuLaunchKernelEx``, the stream's getter and the kernel; threads; shared bytes; PDL."""
     passed: list[int]
     """The positions of the arguments that are not compiled in."""
     appended: tuple[int, ...] = (0, 0)
@@ -170,25 +170,26 @@ class DriverKernel:
 
 
 def driver_kernel(compiled: Any) -> DriverKernel | None:
-    """None unless a plain launch, with no scratch or attribute, is all that Triton's launcher would do."""
+    """None if Triton's launcher would add scratch, or any attribute but that of a dependent launch."""
     run = getattr(compiled, "run", None)
     if not _is_known(run) or not _driver_functions():
         return None
     metadata, types = compiled.metadata, list(compiled.src.signature.values())
-    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "gsan_enabled")
     plain = metadata.num_ctas == 1 and metadata.shared <= _MOST_PLAIN_SHARED_BYTES
-    if not plain or any(getattr(run, name, 0) for name in (*extras, "gsan_enabled")):
+    if not plain or any(getattr(run, name, 0) for name in extras):
         return None
     if not all(name == "constexpr" or name[0] in "*iu" for name in types):
         return None
-    handles = (*_driver_functions(), compiled.function, 32 * metadata.num_warps, metadata.shared)
+    threads, dependent = 32 * metadata.num_warps, int(metadata.launch_pdl)
+    handles = (*_driver_functions(), compiled.function, threads, metadata.shared, dependent)
     return DriverKernel(handles, [i for i, name in enumerate(types) if name != "constexpr"])
 
 
 @functools.cache
 def _driver_functions() -> tuple[int, ...]:
     try:
-        launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
+        launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
         stream = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
     except (OSError, AttributeError):
         return ()

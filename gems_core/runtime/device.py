@@ -19,6 +19,10 @@ from gems_core.runtime.memory import Memory
 
 # Such as ``///-----[ERROR][Triton][END]-----``, which may share a line with the message.
 _BANNER = re.compile(r"/*-{3,}(\[\w+\])+-{3,}")
+# A dependent launch may start before earlier work has ended. Triton 3.4's own `gdc_wait` does not compile.
+_AWAIT_EARLIER_WORK = (
+    'tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)'
+)
 
 _refused: dict[tuple[Any, ...], str] = {}
 _loaded: dict[int, Any] = {}
@@ -30,7 +34,7 @@ class Resolved:
     """A launch as a compiler needs it: flattened, with each pointer as its dtype and alignment."""
 
     def __init__(self, step: Launch, memory: Memory) -> None:
-        flat = flatten(step)
+        flat = flatten(step, _AWAIT_EARLIER_WORK if step.options.get("launch_pdl") else "")
         self.step, self.kernel, self.args = step, flat.kernel, flat.args
         self.places = [
             (i, memory.place(value))

@@ -13,6 +13,7 @@ import textwrap
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
+from zlib import crc32
 
 import triton.language as tl
 
@@ -30,7 +31,8 @@ class FlatLaunch:
     args: list[Any]
 
 
-def flatten(launch: Launch) -> FlatLaunch:
+def flatten(launch: Launch, prologue: str = "") -> FlatLaunch:
+    """`prologue` is a statement for the kernel to begin with."""
     function = triton_private.python_function(launch.kernel)
     if function is None:
         raise TypeError(f"Launch.kernel must be a @triton.jit function, not {launch.kernel!r}")
@@ -52,9 +54,9 @@ def flatten(launch: Launch) -> FlatLaunch:
             if isinstance(value, int) and "constexpr" not in str(function.__annotations__.get(name)):
                 integers.append(name)
                 widened += [name] if triton_private.needs_widening(value) else []
+    name = f"gems_{function.__name__}"
     return FlatLaunch(
-        _specialised(function, tuple(lengths), f"gems_{function.__name__}", tuple(integers), tuple(widened)),
-        args,
+        _specialised(function, tuple(lengths), name, tuple(integers), tuple(widened), prologue), args
     )
 
 
@@ -72,11 +74,13 @@ def _specialised(
     name: str,
     integers: tuple[str, ...] = (),
     widened: tuple[str, ...] = (),
+    prologue: str = "",
 ) -> Any:
     definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     assert isinstance(definition, ast.FunctionDef)
     tuples, namespace = dict(lengths), {"tl": tl, **function.__globals__}
     definition.name, definition.decorator_list = name, []
+    definition.body[:0] = ast.parse(prologue).body
     definition.args.args = [
         parameter
         for original in definition.args.args
@@ -89,7 +93,7 @@ def _specialised(
             parameter.annotation = ast.parse("tl.int64", mode="eval").body
     source = ast.unparse(_TupleInliner(tuples, namespace).visit(definition)) + "\n"
     # Triton reads a kernel's text through `inspect`, which looks in linecache.
-    filename = f"<{function.__module__}.{name} {id(function):x} {list(tuples.items())} {widened}>"
+    filename = f"<{function.__module__}.{name} {id(function):x} {crc32(source.encode()):x}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec", dont_inherit=True), namespace)
     scalars = [part for parameter, length in lengths for part in _parts(parameter, length)]

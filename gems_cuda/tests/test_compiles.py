@@ -67,6 +67,21 @@ def test_each_kernel_compiles_with_64_bit_offsets(monkeypatch):
         assert compile_offline(kernel, args, step.options, SM_90).asm["cubin"]
 
 
+@pytest.mark.parametrize(
+    ("name", "chained"),
+    [
+        ("index_add/graph_f32", True),
+        ("index_reduce/narrow_mean_f32", True),
+        ("any/columns_bool", True),
+        ("roll/flat_f32", False),
+    ],
+)
+def test_a_kernel_that_may_start_early_waits_before_it_touches_memory(name, chained):
+    for binary in compile_all(chosen_plans(explain(name)), SM_90):
+        first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red)\.global", binary.asm["ptx"])[0]
+        assert binary.metadata.launch_pdl == (first == "griddepcontrol.wait") == chained
+
+
 @pytest.mark.parametrize("name", ALIGNED_COPIES)
 def test_an_aligned_copy_moves_128_bits_at_a_time(name):
     (binary,) = compile_all(chosen_plans(explain(name)), SM_90)

@@ -147,3 +147,4 @@ def test_the_constants_come_from_the_device_asked_for(machine, monkeypatch):
     found = hardware.of_device.__wrapped__(1)
     assert (found.name, found.arch, found.triton_version) == (A100[0], "80", (3, 6))
     assert (found.compute_units, found.local_memory_bytes, found.cache_bytes) == (108, 166912, 40 * 2**20)
+    assert "launch_pdl" in hardware.PROFILES["h100"].options - found.options

@@ -121,6 +121,47 @@ def test_a_kernel_waits_for_earlier_work_on_the_current_stream(op, log):
     assert served(log) == [op] * 2
 
 
+@pytest.mark.parametrize("producer", ["a product", "the host", "another stream"])
+def test_chained_launches_wait_for_what_fills_their_input_and_for_each_other(producer, in_python):
+    def fill():
+        if producer == "a product":
+            torch.mm(x, identity, out=late)
+        elif producer == "the host":
+            late.copy_(pinned, non_blocking=True)
+        else:
+            other.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(other):
+                torch.cuda._sleep(5_000_000)
+                late.copy_(x)
+            torch.cuda.current_stream().wait_stream(other)
+
+    def call(base, rows, source):
+        return base.index_reduce_(0, rows, source, "amax", include_self=False)
+
+    x, _, rows = operands(2**15)
+    x = x.half()
+    late, pinned, other = torch.empty_like(x), x.cpu().pin_memory(), torch.cuda.Stream()
+    identity = torch.eye(COLUMNS, dtype=x.dtype, device="cuda")
+    results = [torch.zeros_like(x) for _ in range(20)]
+    for result in results:
+        late.fill_(999)
+        fill()
+        call(result, rows, late)
+    expected = call(torch.zeros_like(pinned), rows.cpu(), pinned).cuda()
+    assert all(torch.equal(result, expected) for result in results)
+    assert in_python == ["index_reduce"]
+    assert gems.explain(call, results[0], rows, late).kernel == "cuda.scatter_segments"
+
+
+def test_a_counting_sort_is_captured_and_replayed(log):
+    def call(x, order, rows):
+        return x.index_reduce(0, rows, -x, "amax", include_self=False)
+
+    call(*operands(2**15))
+    assert replays_on_new_values(call, 2**15)
+    assert log.calls[-1].kernel.endswith("cuda.scatter_segments")
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("op", ["roll", "index_add"])
 def test_a_kernel_runs_on_its_tensors_device(op, log):

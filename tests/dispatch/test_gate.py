@@ -29,10 +29,26 @@ pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 POINTER = ctypes.c_void_p
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int), ("pad", ctypes.c_char * 4), ("value", ctypes.c_int))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", POINTER),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
 LAUNCH = ctypes.CFUNCTYPE(
     ctypes.c_int,
-    POINTER,
-    *[ctypes.c_uint] * 7,
+    ctypes.POINTER(LaunchConfig),
     POINTER,
     ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)),
     POINTER,
@@ -41,10 +57,11 @@ STREAM = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, POINTER)
 
 
 class Driver:
-    """Takes launches as ``cuLaunchKernel`` does. `statuses` are its next answers."""
+    """Takes launches as ``cuLaunchKernelEx`` does. `statuses` are its next answers."""
 
     def __init__(self):
         self.kernels, self.launches, self.statuses = [None], 0, []
+        self.dependent, self.attributes = False, []
         self.functions = LAUNCH(self.launch), STREAM(lambda device, stream: 0)
 
     def describe(self, compiled):
@@ -52,18 +69,21 @@ class Driver:
         passed = [i for i, (p, value) in enumerate(parameters) if not p.is_constexpr and value is not None]
         self.kernels.append((compiled, passed))
         addresses = (ctypes.cast(function, POINTER).value for function in self.functions)
-        return triton_private.DriverKernel((*addresses, len(self.kernels) - 1, 128, 0), passed)
+        return triton_private.DriverKernel(
+            (*addresses, len(self.kernels) - 1, 128, 0, self.dependent), passed
+        )
 
-    def launch(self, function, x, y, z, threads, one, also_one, shared, stream, parameters, extra):
+    def launch(self, pointer, function, parameters, extra):
         if self.statuses and (status := self.statuses.pop(0)):
             return status
-        compiled, passed = self.kernels[function]
+        (compiled, passed), config = self.kernels[function], pointer.contents
+        self.attributes = [(each.id, each.value) for each in config.attributes[: config.attribute_count]]
         args = list(compiled.args)
         for parameter, position in enumerate(passed):
             value, example = parameters[parameter][0], args[position]
             is_pointer = isinstance(example, triton_private.Address)
             args[position] = replace(example, address=value) if is_pointer else type(example)(value)
-        triton_private.interpret(compiled.kernel, (x, y, z), args, {})
+        triton_private.interpret(compiled.kernel, tuple(config.grid), args, {})
         self.launches += 1
         return 0
 
@@ -200,6 +220,14 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_route(name, acme, driver,
     assert not entries
     assert driver.launches >= 2
     assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize(("dependent", "attributes"), [(False, []), (True, [(6, 1)])])
+def test_only_a_dependent_launch_has_the_drivers_attribute(dependent, attributes, driver, x):
+    driver.dependent = dependent
+    with gems.use("acme", routing="always"):
+        x.flip(0), x.flip(0)
+    assert (driver.launches, driver.attributes) == (1, attributes)
 
 
 def test_the_deterministic_flag_is_part_of_the_route(driver, x):

@@ -50,12 +50,24 @@ struct Patch {
   explicit Patch(Words& words) : parameter(words.one()), slot(words.one()) {}
 };
 
+// The driver's CUlaunchAttribute and CUlaunchConfig, spelled out so that the gate builds without cuda.h.
+struct DependentLaunch {
+  int id = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+  alignas(8) int value[16] = {1};
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const DependentLaunch* attributes;
+  unsigned attribute_count;
+};
+
 struct Launch {
-  using Launcher = int (*)(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                           unsigned shared_bytes, void* stream, void** parameters, void** extra);
+  using Launcher = int (*)(const LaunchConfig*, void* function, void** parameters, void** extra);
   using CurrentStream = int32_t (*)(int32_t device, void** stream);
 
-  int64_t launcher, current_stream, function, threads, shared_bytes;
+  int64_t launcher, current_stream, function, threads, shared_bytes, dependent;
   Numbers grid, parameters;
   std::vector<Patch> patches;
 
@@ -65,6 +77,7 @@ struct Launch {
         function(words.one()),
         threads(words.one()),
         shared_bytes(words.one()),
+        dependent(words.one()),
         grid(words.counted()),
         parameters(words.counted()),
         patches(words.items<Patch>()) {}
@@ -81,8 +94,15 @@ struct Launch {
     if (const int status = reinterpret_cast<CurrentStream>(current_stream)(device.index(), &stream)) {
       return status;
     }
-    return reinterpret_cast<Launcher>(launcher)(reinterpret_cast<void*>(function), grid[0], grid[1], grid[2],
-                                                threads, 1, 1, shared_bytes, stream, places.data(), nullptr);
+    const DependentLaunch attribute;
+    const LaunchConfig config{{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},
+                              {unsigned(threads), 1, 1},
+                              unsigned(shared_bytes),
+                              stream,
+                              &attribute,
+                              unsigned(dependent)};
+    const auto launch = reinterpret_cast<Launcher>(launcher);
+    return launch(&config, reinterpret_cast<void*>(function), places.data(), nullptr);
   }
 };
 

@@ -18,6 +18,8 @@ _OLDEST_TRITON = (3, 4)
 # `kernels.shared_memory` leans on how Triton lays out and names its own.
 _NEWEST_KNOWN_TRITON = (3, 9)
 _OPTIONS = frozenset({"num_warps", "num_stages", "debug", "sanitize_overflow"})
+# Later cards have dependent launches too, but they have been tried on this one only.
+_CHAINING_ARCH = 90
 _OLDEST_CAPABILITY = (8, 0)
 _INTEGERS = (torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -61,6 +63,11 @@ def _triton_level() -> tuple[int, int]:
     return 0, 0
 
 
+def _options(arch: int, triton: tuple[int, int]) -> frozenset[str]:
+    offered = {"shared_bytes": triton <= _NEWEST_KNOWN_TRITON, "launch_pdl": arch == _CHAINING_ARCH}
+    return _OPTIONS | {name for name, known in offered.items() if known}
+
+
 def _described(
     name: str, arch: int, units: int, shared: int, cache: int, triton: tuple[int, int]
 ) -> Hardware:
@@ -75,7 +82,7 @@ def _described(
         max_programs=2**31 - 1,
         dtypes=frozenset({torch.int8, torch.uint8, torch.int16, *_INTEGERS, *_FLOATS}),
         atomics=_ATOMICS,
-        options=_OPTIONS | {"shared_bytes"} if triton <= _NEWEST_KNOWN_TRITON else _OPTIONS,
+        options=_options(arch, triton),
         device_assert=True,
     )
 

@@ -182,9 +182,8 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
     copy = _Destination(
         totals, tuple(dense.get(axis, 0) for axis in range(len(shape))), tiling.VECTOR_BYTES, tally, copies
     )
-    return Plan(
-        [start, replace(_scatter(problem, copy, counts, hardware, config, atomic=True), racy=True), finish]
-    )
+    combining = replace(_scatter(problem, copy, counts, hardware, config, atomic=True), racy=True)
+    return Plan(tiling.chained([start, combining, finish], hardware))
 
 
 def _memory_order(shape: Shape, strides: Shape, tally: int | None) -> list[int]:

@@ -54,7 +54,7 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     slower = None
     if not (problem.deterministic or (suits and problem.elements >= least_elements)):
         slower = "sorting costs more than stock's atomics on rows this narrow or this few"
-    return Plan([*steps, *_reducing(problem, edges, hardware, config)], slower)
+    return Plan(tiling.chained([*steps, *_reducing(problem, edges, hardware, config)], hardware), slower)
 
 
 def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Config) -> list[Launch]:

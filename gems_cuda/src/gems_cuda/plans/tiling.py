@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from gems_core.plugin import Config, Hardware, Layout, ceil_div, next_power_of_2
+from gems_core.plugin import Config, Hardware, Launch, Layout, Sort, ceil_div, next_power_of_2
 
 Shape = tuple[int, ...]
 Space = Mapping[str, Sequence[Any]]
@@ -88,6 +89,15 @@ def asked_for(name: str, config: Config) -> bool:
 def options(warps: int) -> dict[str, Any]:
     # Under TRITON_DEBUG, Triton would assert on the terms that `addressing.locate` lets wrap.
     return {"num_warps": warps, "sanitize_overflow": False}
+
+
+def chained(steps: Sequence[Launch | Sort], hardware: Hardware) -> list[Launch | Sort]:
+    """`steps`, each set up while the one before it ends. That saves 1 to 2 µs a gap, and costs a lone one."""
+    early = {"launch_pdl": True} if "launch_pdl" in hardware.options else {}
+    return [
+        replace(step, options={**step.options, **early}) if isinstance(step, Launch) else step
+        for step in steps
+    ]
 
 
 def checked_options(hardware: Hardware, warps: int) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan:
     if large and (fold := _fold(problem)) > 1:
         return Plan(_folded(problem, fold, hardware, config))
     reduction = _reduction(problem, large, hardware, config)
-    return Plan([_presume(problem), reduction] if reduction.racy else [reduction])
+    return Plan(tiling.chained([_presume(problem), reduction], hardware) if reduction.racy else [reduction])
 
 
 def _has_narrow_rows(problem: Truth) -> bool:
