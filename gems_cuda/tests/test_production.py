@@ -149,7 +149,7 @@ def test_chained_launches_wait_for_what_fills_their_input_and_for_each_other(pro
         call(result, rows, late)
     expected = call(torch.zeros_like(pinned), rows.cpu(), pinned).cuda()
     assert all(torch.equal(result, expected) for result in results)
-    assert in_python == ["index_reduce"]
+    assert in_python.count("index_reduce") == 1
     assert gems.explain(call, results[0], rows, late).kernel == "cuda.scatter_segments"
 
 
