@@ -73,7 +73,7 @@ def add_copies(dtype, offset):
     copy("roll_short_stretches", lambda x: x.roll((1, 3), (0, 1)), 1201, 7)
     copy("expand_last", lambda x: torch.expand_copy(x, (-1, 96)), 90, 1)
     copy("repeat", lambda x: x.repeat(2, 3), 30, 48)
-    for sizes in ((48, 80), (35, 150)):
+    for sizes in ((48, 80), (35, 150), (80, 144), (21, 230), (230, 21)):
         swap = {"view": lambda x: x.transpose(1, 2), "kernel": "cuda.transpose"}
         copy(f"transpose{sizes}", lambda x: torch.expand_copy(x, (2, -1, -1, -1)), 2, *sizes, **swap)
     channels = {"view": lambda x: x.permute(0, 4, 1, 2, 3)[:, :, 0], "kernel": "cuda.transpose"}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core.dispatch.explain import chosen_plans
 
 WINDOWS = torch.empty(2, 7, 7, 768)
 TABLE, PICKS, ROWS = torch.empty(169, 3), torch.zeros(2401, dtype=torch.int64), torch.empty(2401, 3)
@@ -68,3 +69,14 @@ def test_a_call_gets_the_kernel_that_suits_its_shape(name):
     call, kernel = CHOICES[name]
     with gems.use("cuda", simulate=True, routing="fastest"):
         assert gems.explain(*call).kernel == kernel
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32])
+@pytest.mark.parametrize("side", [21, 32, 50, 64, 144])
+@pytest.mark.parametrize("tall", [True, False])
+def test_a_transposes_tiles_are_more_than_half_full(tall, side, dtype):
+    x = torch.empty((side, 2**16) if tall else (2**16, side), dtype=dtype).t()
+    with gems.use("cuda", simulate=True, routing="always"):
+        ((plan, _),) = chosen_plans(gems.explain(torch.expand_copy, x, x.shape))
+    (launch,) = plan.steps
+    assert launch.grid[0] * launch.args["ACROSS"] * launch.args["INNER"] < 2 * x.numel()

@@ -168,6 +168,17 @@ def plan_transpose(problem: Copy, hardware: Hardware, config: Config) -> Plan | 
     return Plan([transposing(problem, axis, Pointer("out", word), Pointer("source", word), config)])
 
 
+def _transposed_tile(across: int, inner: int, width: int, in_vectors: bool) -> tuple[int, int]:
+    """An empty lane costs as much as a full one, so a narrow matrix gets a narrow tile."""
+    if width > WORD_BYTES:
+        return WARP, WARP
+    if min(across, inner) <= WARP:
+        return (WARP, 4 * WARP) if across <= inner else (4 * WARP, WARP)
+    # Lone bytes take a register each, too many in the larger tile.
+    side = 4 * WARP if width == 1 and in_vectors and min(across, inner) > 2 * WARP else 2 * WARP
+    return side, side
+
+
 def transposing(problem: Copy, axis: int, out: Pointer | Scratch, source: Pointer, config: Config) -> Launch:
     """The launch for a copy into a dense output, from a source whose stride is 1 on `axis`."""
     shape, turns, strides = (
@@ -176,8 +187,12 @@ def transposing(problem: Copy, axis: int, out: Pointer | Scratch, source: Pointe
     )
     width = problem.width
     outer, across, inner = math.prod(shape[:axis]), problem.shape[axis], math.prod(shape[axis:])
-    side = {1: 128, 2: 64, 4: 64, 8: 32}[width]
-    tile = config.get("across", side), config.get("inner", side)
+    read, write = (
+        tiling.whole_vector(width, across, problem.start, *strides),
+        tiling.whole_vector(width, inner),
+    )
+    tile = _transposed_tile(across, inner, width, in_vectors=min(read, write) > 1)
+    tile = config.get("across", tile[0]), config.get("inner", tile[1])
     args = {
         "out": out,
         "source": source,
@@ -190,8 +205,8 @@ def transposing(problem: Copy, axis: int, out: Pointer | Scratch, source: Pointe
         "source_strides": strides,
         # Copies of one source tile are written together, while it is in the cache.
         "OUTER_FIRST": not any(strides[:axis]),
-        "READ": tiling.whole_vector(width, across, problem.start, *strides),
-        "WRITE": tiling.whole_vector(width, inner),
+        "READ": read,
+        "WRITE": write,
         "WIDE": problem.wide,
         "ACROSS": tile[0],
         "INNER": tile[1],
