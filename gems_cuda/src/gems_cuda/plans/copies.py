@@ -187,10 +187,8 @@ def transposing(problem: Copy, axis: int, out: Pointer | Scratch, source: Pointe
     )
     width = problem.width
     outer, across, inner = math.prod(shape[:axis]), problem.shape[axis], math.prod(shape[axis:])
-    read, write = (
-        tiling.whole_vector(width, across, problem.start, *strides),
-        tiling.whole_vector(width, inner),
-    )
+    read = tiling.whole_vector(width, across, problem.start, *strides)
+    write = tiling.whole_vector(width, inner)
     tile = _transposed_tile(across, inner, width, in_vectors=min(read, write) > 1)
     tile = config.get("across", tile[0]), config.get("inner", tile[1])
     args = {

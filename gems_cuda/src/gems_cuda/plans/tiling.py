@@ -92,7 +92,7 @@ def options(warps: int) -> dict[str, Any]:
 
 
 def chained(steps: Sequence[Launch | Sort], hardware: Hardware) -> list[Launch | Sort]:
-    """`steps`, each set up while the one before it ends. That saves 1 to 2 µs a gap, and costs a lone one."""
+    """`steps`, each set up while the one before it ends. That saves 1 to 2 µs at each gap."""
     early = {"launch_pdl": True} if "launch_pdl" in hardware.options else {}
     return [
         replace(step, options={**step.options, **early}) if isinstance(step, Launch) else step
