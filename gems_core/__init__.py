@@ -16,10 +16,10 @@ from gems_core.errors import (
 
 if TYPE_CHECKING:
     from gems_core import ops
-    from gems_core.dispatch.explain import explain
-    from gems_core.dispatch.prepare import prepare
-    from gems_core.dispatch.recording import record
+    from gems_core.direct.explain import explain
+    from gems_core.direct.prepare import prepare
     from gems_core.dispatch.session import disable, enable, use
+    from gems_core.planning.recording import record
 
 __all__ = [
     "BackendError",
@@ -43,10 +43,10 @@ __all__ = [
 _HOMES = {
     "disable": "dispatch.session",
     "enable": "dispatch.session",
-    "explain": "dispatch.explain",
+    "explain": "direct.explain",
     "ops": "ops",
-    "prepare": "dispatch.prepare",
-    "record": "dispatch.recording",
+    "prepare": "direct.prepare",
+    "record": "planning.recording",
     "use": "dispatch.session",
 }
 

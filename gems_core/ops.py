@@ -8,8 +8,8 @@ Under ``torch.compile`` they become the custom operators in ``torch.ops.gems``.
 
 import torch
 
-from gems_core.dispatch.direct import DirectOperator
-from gems_core.dispatch.twins import define_twins
+from gems_core.direct.custom_ops import define_twins
+from gems_core.direct.intercept import DirectOperator
 
 define_twins()
 

@@ -12,7 +12,7 @@ from gems_ascend import chips
 from gems_core.bench.workloads import build, select
 from gems_core.conformance import case_calls
 from gems_core.conformance.calls import CaseCall
-from gems_core.dispatch.explain import chosen_plans
+from gems_core.direct.explain import chosen_plans
 from gems_core.plugin import Launch
 from gems_core.runtime.offline import variants
 

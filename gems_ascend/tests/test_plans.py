@@ -7,7 +7,7 @@ import torch
 
 import gems_core as gems
 from gems_ascend import chips, gems_kernels
-from gems_core.dispatch.explain import chosen_plans
+from gems_core.direct.explain import chosen_plans
 from gems_core.plugin import ConfigError, Sort
 from gems_core.simulator import execute
 

@@ -18,7 +18,7 @@ from gems_core.bench.peers import PEERS
 from gems_core.bench.report import GEMS, PROFILER, STOCK, Result, Row
 from gems_core.bench.sets import SWEEPS
 from gems_core.bench.timing import Device, Run, Scope
-from gems_core.dispatch import recording
+from gems_core.planning import recording
 
 LARGE_SCALE = 10
 SWEEP_LENGTHS = 1000

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gems_core.bench.calls import Call
-from gems_core.comparison import (
+from gems_core.checking.comparison import (
     accumulation_error,
     beyond,
     comparable,

@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 
 import torch
 
+from gems_core.backends.target import resolve
 from gems_core.bench.measure import Subject, measure
 from gems_core.bench.peers import PEERS
 from gems_core.bench.report import GEMS, PROFILER, Report, Row
@@ -16,7 +17,6 @@ from gems_core.bench.worker import Worker
 from gems_core.bench.workloads import set_of
 from gems_core.dispatch.gate import library
 from gems_core.dispatch.settings import read_policy
-from gems_core.dispatch.target import resolve
 from gems_core.errors import BackendError
 
 

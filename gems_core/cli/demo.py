@@ -7,12 +7,12 @@ import warnings
 import typer
 
 import gems_core as gems
+from gems_core.backends.target import resolve
 from gems_core.bench.demo_model import demo_step
 from gems_core.bench.oracle import WrongResult, check_step
 from gems_core.bench.workloads import seeded
 from gems_core.cli.options import Backend, Json, Profile, Simulate
 from gems_core.cli.report import print_calls, summarise
-from gems_core.dispatch.target import resolve
 
 
 def demo(

@@ -12,11 +12,11 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from gems_core.backends.discovery import PLUGIN_ERRORS, Plugin, describe, plugins
+from gems_core.backends.interpreter import triton_missing
+from gems_core.backends.target import Target, resolve
 from gems_core.cli.options import Json
-from gems_core.dispatch.discovery import PLUGIN_ERRORS, Plugin, describe, plugins
 from gems_core.dispatch.gate import library
-from gems_core.dispatch.interpreter import triton_missing
-from gems_core.dispatch.target import Target, resolve
 from gems_core.errors import BackendError, GemsError
 from gems_core.plugin import API_VERSION, Hardware
 

@@ -8,18 +8,18 @@ from typing import Annotated
 
 import typer
 
+from gems_core.checking.reference import HeldCall
+from gems_core.checking.reproducer import Reproducer, load
+from gems_core.checking.snapshot import Snapshot
 from gems_core.cli.options import Backend, Json, Profile, Simulate
-from gems_core.dispatch.arguments import map_tensors
-from gems_core.dispatch.direct import Captured, serve
-from gems_core.dispatch.recording import record
+from gems_core.direct.intercept import Captured, serve
 from gems_core.dispatch.router import Router
 from gems_core.dispatch.session import Session
-from gems_core.dispatch.settings import given, switch
-from gems_core.dispatch.stock import deterministic_mode, torch_operator
-from gems_core.dispatch.verify.reference import HeldCall
-from gems_core.dispatch.verify.reproducer import Reproducer, load
-from gems_core.dispatch.verify.snapshot import Snapshot
 from gems_core.errors import BackendError, ConfigError, GemsError, VerificationError
+from gems_core.planning.arguments import map_tensors
+from gems_core.planning.recording import record
+from gems_core.planning.stock import deterministic_mode, torch_operator
+from gems_core.variables import given, switch
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from gems_core.dispatch.recording import Call
+from gems_core.planning.recording import Call
 
 FORMAT_VERSION = 1
 

@@ -20,8 +20,8 @@ from gems_core.cli.notices import plain_warnings
 from gems_core.cli.options import Backend, Json, Profile, Simulate
 from gems_core.cli.program import execute, require_script
 from gems_core.cli.report import print_calls, summarise
-from gems_core.dispatch.planning import watchers
-from gems_core.dispatch.recording import Call, tally
+from gems_core.planning.kernels import watchers
+from gems_core.planning.recording import Call, tally
 from gems_core.tuning.recorded import Recorder
 
 # Everything from the name of the program on belongs to the program.

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
+from gems_core.backends.target import resolve
 from gems_core.bench import workloads
 from gems_core.cli.options import Backend, Json, Profile, Simulate
-from gems_core.dispatch.target import resolve
 from gems_core.errors import BackendError, ConfigError
 from gems_core.tuning import runner
 from gems_core.tuning.samples import LADDERS

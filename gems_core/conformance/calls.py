@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gems_core.backends.discovery import plugins
 from gems_core.conformance.cases import CASES
 from gems_core.conformance.catalog import Selection
 from gems_core.conformance.checks import Call, Check, map_leaves
@@ -14,8 +15,7 @@ from gems_core.conformance.recipes import RECIPES
 from gems_core.conformance.suites.collisions import collision_checks
 from gems_core.conformance.suites.plugins import plugin_checks
 from gems_core.conformance.suites.sweeps import sweep_checks
-from gems_core.dispatch.direct import Captured, intercept
-from gems_core.dispatch.discovery import plugins
+from gems_core.direct.intercept import Captured, intercept
 
 
 class CaseCall(NamedTuple):

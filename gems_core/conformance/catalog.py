@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from gems_core.backends.discovery import plugins
 from gems_core.conformance.cases import CASES, LARGE
 from gems_core.conformance.checks import Check
 from gems_core.conformance.recipes import RECIPES
@@ -16,7 +17,6 @@ from gems_core.conformance.suites.gradients import gradient_checks
 from gems_core.conformance.suites.opinfo import opinfo_checks
 from gems_core.conformance.suites.plugins import plugin_checks
 from gems_core.conformance.suites.sweeps import sweep_checks
-from gems_core.dispatch.discovery import plugins
 from gems_core.dispatch.settings import operator_names
 
 

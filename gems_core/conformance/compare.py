@@ -1,6 +1,6 @@
 """Say how two observations differ, or nothing if they agree."""
 
-from gems_core.comparison import difference, far_apart, unequal
+from gems_core.checking.comparison import difference, far_apart, unequal
 from gems_core.conformance.observe import Observation
 
 

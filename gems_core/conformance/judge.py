@@ -10,7 +10,7 @@ from gems_core.conformance.checks import Call, Check, Result, describe, leaves
 from gems_core.conformance.compare import error_difference, error_text, fact_difference, value_difference
 from gems_core.conformance.observe import HALF_PRECISION, Observation, is_usable, observe
 from gems_core.conformance.subject import Subject
-from gems_core.dispatch import recording
+from gems_core.planning import recording
 
 # How the CPU words an index value out of range, as opposed to a bad dimension or shape.
 OUT_OF_RANGE = re.compile(r"index -?\d+ is out of bounds|index out of range|out of DATA bounds")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from gems_core.conformance.checks import Call, leaves, map_leaves
-from gems_core.dispatch.stock import deterministic_mode
+from gems_core.planning.stock import deterministic_mode
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 _LIBRARIES = {"gems_core", "torch", "triton", "numpy", *sys.stdlib_module_names}

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from gems_core.conformance.checks import Call
-from gems_core.conformance.draw import Draw, Shape, resized
 from gems_core.conformance.observe import observe
+from gems_core.samples.draw import Draw, Shape, resized
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 NUMERIC = ("prod", "mean", "amax", "amin")

@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 import torch
 
 import gems_core as gems
-from gems_core.dispatch.discovery import plugins
-from gems_core.dispatch.recording import Log
-from gems_core.dispatch.target import resolve
+from gems_core.backends.discovery import plugins
+from gems_core.backends.target import resolve
 from gems_core.errors import BackendError
+from gems_core.planning.recording import Log
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ import torch
 
 from gems_core._compat.torch_private import hide_from_dynamo, key_set, registrations, unregister
 from gems_core.dispatch.gate import Gate, library
-from gems_core.dispatch.recording import listeners
 from gems_core.dispatch.router import TOO_SMALL, Router, declined
-from gems_core.dispatch.routes import Declined, Served
-from gems_core.dispatch.stock import thread
 from gems_core.locks import fork_safe_lock
 from gems_core.operators.registry import Overload
+from gems_core.planning.recording import listeners
+from gems_core.planning.routes import Declined, Served
+from gems_core.planning.stock import thread
 
 _LOOK_EVERY_S = 0.25
 

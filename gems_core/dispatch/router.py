@@ -11,8 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gems_core.dispatch import routes
-from gems_core.dispatch.arguments import (
+from gems_core.backends.target import Target
+from gems_core.caller import caller
+from gems_core.checking.indices import bounded, capturing, first_fault, indices_of
+from gems_core.checking.verifier import Verifier
+from gems_core.dispatch.settings import Policy
+from gems_core.errors import FallbackError, GemsWarning
+from gems_core.operators.lowering import Unsupported, require
+from gems_core.operators.registry import Overload
+from gems_core.planning import routes
+from gems_core.planning.arguments import (
     Args,
     Kwargs,
     described,
@@ -21,18 +29,10 @@ from gems_core.dispatch.arguments import (
     with_host_scalar,
     with_spare_destination,
 )
-from gems_core.dispatch.caller import caller
-from gems_core.dispatch.indices import bounded, capturing, first_fault, indices_of
-from gems_core.dispatch.planning import lower
-from gems_core.dispatch.recording import Call, Outcome, announce, listeners
-from gems_core.dispatch.routes import Declined, Served, StockIsFaster
-from gems_core.dispatch.settings import Policy
-from gems_core.dispatch.stock import Stock, call_stock, implements_dtype
-from gems_core.dispatch.target import Target
-from gems_core.dispatch.verify.verifier import Verifier
-from gems_core.errors import FallbackError, GemsWarning
-from gems_core.operators.lowering import Unsupported, require
-from gems_core.operators.registry import Overload
+from gems_core.planning.kernels import lower
+from gems_core.planning.recording import Call, Outcome, announce, listeners
+from gems_core.planning.routes import Declined, Served, StockIsFaster
+from gems_core.planning.stock import Stock, call_stock, implements_dtype
 from gems_core.plugin import Config
 
 MAX_ROUTES = 4096

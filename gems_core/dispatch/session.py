@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gems_core.backends.discovery import plugins
+from gems_core.backends.target import resolve
+from gems_core.caller import caller
 from gems_core.dispatch import overrides
-from gems_core.dispatch.caller import caller
-from gems_core.dispatch.discovery import plugins
 from gems_core.dispatch.router import Router
 from gems_core.dispatch.settings import Names, Policy, read_policy
-from gems_core.dispatch.target import resolve
 from gems_core.errors import GemsWarning
 from gems_core.locks import fork_safe_lock
 

@@ -1,71 +1,22 @@
-"""Arguments and their environment variables, read and checked."""
+"""The settings that say which calls gems takes, and what it does with them."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gems_core.dispatch.discovery import plugins
+from gems_core.backends.discovery import plugins
 from gems_core.errors import ConfigError
+from gems_core.variables import choice, given, one_of, share, switch
 
 Names = str | Iterable[str]
 
 FALLBACKS = ("allow", "warn", "error")
 ROUTINGS = ("fastest", "always")
-_SWITCH = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
-
-
-def given(argument: object, name: str) -> tuple[str | None, str]:
-    """A setting in lower case, or None if it is unset or blank, and where it came from."""
-    variable = f"GEMS_{name.upper()}"
-    value, origin = (os.environ.get(variable, ""), variable) if argument is None else (argument, name)
-    return str(value).strip().lower() or None, origin
-
-
-def one_of(value: str, valid: Iterable[str], what: str, origin: str) -> str:
-    valid = list(valid)
-    if value not in valid:
-        raise ConfigError(f"unknown {what} {value!r} (from {origin}); choose from: {', '.join(valid)}")
-    return value
-
-
-def choice(argument: str | None, name: str, valid: Iterable[str]) -> str | None:
-    value, origin = given(argument, name)
-    return None if value is None else one_of(value, valid, name, origin)
-
-
-def switch(argument: bool | None, name: str, default: bool = False) -> bool:
-    value, origin = given(argument, name)
-    return default if value is None else _SWITCH[one_of(value, _SWITCH, f"{name} setting", origin)]
 
 
 def gate_allowed() -> bool:
     return switch(None, "gate", default=True)
-
-
-def share(argument: bool | float | None, name: str) -> float:
-    """A switch, or a fraction such as ``0.01`` or ``1%``."""
-    value, origin = given(argument, name)
-    if value is None or value in _SWITCH:
-        return float(_SWITCH[value or "off"])
-    with contextlib.suppress(ValueError):
-        fraction = float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)
-        if 0 <= fraction <= 1:
-            return fraction
-    raise ConfigError(
-        f"unknown {name} setting {value!r} (from {origin}); give on, off or a share from 0 to 1, such as 0.01"
-    )
 
 
 def operator_names(argument: Names | None, name: str) -> frozenset[str] | None:

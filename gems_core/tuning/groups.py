@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gems_core.dispatch.planning import unaided
-from gems_core.dispatch.size_classes import size_class
-from gems_core.dispatch.tables import SETTING_TYPES, Table
-from gems_core.dispatch.target import Target
+from gems_core.backends.tables import SETTING_TYPES, Table
+from gems_core.backends.target import Target
 from gems_core.operators.lowering import Operand
+from gems_core.planning.kernels import unaided
+from gems_core.planning.size_classes import size_class
 from gems_core.plugin import Config, Hardware, Kernel, Plan
 from gems_core.tuning.trials import Case, Trial
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from gems_core.dispatch.arguments import Args, Kwargs
-from gems_core.dispatch.planning import Lowered
-from gems_core.dispatch.size_classes import size_class
 from gems_core.errors import ConfigError, GemsWarning
 from gems_core.files import locked, read_versioned, require_writable, write_atomically
 from gems_core.operators.lowering import HostScalar, Operand
 from gems_core.operators.registry import Overload, overloads
+from gems_core.planning.arguments import Args, Kwargs
+from gems_core.planning.kernels import Lowered
+from gems_core.planning.size_classes import size_class
 
 FORMAT = "gems-calls"
 VERSION = 1

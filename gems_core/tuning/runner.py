@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
+from gems_core.backends import tables
+from gems_core.backends.tables import Table
+from gems_core.backends.target import Target
 from gems_core.bench import workloads
 from gems_core.bench.measure import describe
 from gems_core.bench.timing import Device
-from gems_core.dispatch import tables
-from gems_core.dispatch.tables import Table
-from gems_core.dispatch.target import Target
 from gems_core.errors import BackendError, ConfigError
 from gems_core.files import require_writable
 from gems_core.tuning import recorded, samples, thresholds, warming

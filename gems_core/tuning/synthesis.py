@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gems_core.backends.target import Target
 from gems_core.bench import calls
-from gems_core.dispatch.arguments import map_tensors, tensors_of
-from gems_core.dispatch.direct import Captured
-from gems_core.dispatch.planning import lower
-from gems_core.dispatch.stock import torch_operator
-from gems_core.dispatch.target import Target
+from gems_core.direct.intercept import Captured
 from gems_core.operators.lowering import HostScalar, Operand, Task
+from gems_core.planning.arguments import map_tensors, tensors_of
+from gems_core.planning.kernels import lower
+from gems_core.planning.stock import torch_operator
 from gems_core.problems import Scatter, Truth
 from gems_core.problems.layout import MAX_ALIGNMENT
 from gems_core.tuning.recorded import RecordedCall

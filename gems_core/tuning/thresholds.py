@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gems_core.backends.tables import Table
+from gems_core.backends.target import Target
 from gems_core.bench import workloads
 from gems_core.bench.oracle import Oracle
 from gems_core.bench.timing import Device
 from gems_core.dispatch import overrides
 from gems_core.dispatch.router import Router
-from gems_core.dispatch.tables import Table
-from gems_core.dispatch.target import Target
 from gems_core.operators.registry import Overload
 from gems_core.tuning.samples import LADDERS, ROW
 from gems_core.tuning.search import NOISE

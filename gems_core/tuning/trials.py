@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gems_core.backends.tables import Table
+from gems_core.backends.target import Target
 from gems_core.bench import workloads
 from gems_core.bench.calls import Call
 from gems_core.bench.oracle import POISON, Oracle
-from gems_core.dispatch.arguments import as_operands, described, map_tensors, tensors_of
-from gems_core.dispatch.direct import Captured, capture
-from gems_core.dispatch.planning import lower
+from gems_core.direct.intercept import Captured, capture
 from gems_core.dispatch.router import Router
-from gems_core.dispatch.routes import Declined
 from gems_core.dispatch.settings import Policy
-from gems_core.dispatch.stock import call_stock, deterministic_mode
-from gems_core.dispatch.tables import Table
-from gems_core.dispatch.target import Target
 from gems_core.errors import FallbackError
+from gems_core.planning.arguments import as_operands, described, map_tensors, tensors_of
+from gems_core.planning.kernels import lower
+from gems_core.planning.routes import Declined
+from gems_core.planning.stock import call_stock, deterministic_mode
 from gems_core.problems import Copy, Gather, Scatter, Truth
 from gems_core.tuning.recorded import RecordedCall
 from gems_core.tuning.synthesis import synthesise

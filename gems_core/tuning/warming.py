@@ -11,7 +11,7 @@ from time import monotonic
 
 import torch
 
-from gems_core.dispatch.target import Target, resolve
+from gems_core.backends.target import Target, resolve
 from gems_core.operators.lowering import Operand
 from gems_core.plugin import Config, Plan
 from gems_core.tuning.groups import Group, neighbours

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core.dispatch import overrides, routes
+from gems_core.dispatch import overrides
 from gems_core.dispatch.gate import library
+from gems_core.planning import routes
 
 pytestmark = [
     pytest.mark.gpu,

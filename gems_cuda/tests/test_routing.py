@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core.dispatch.explain import chosen_plans
+from gems_core.direct.explain import chosen_plans
 
 WINDOWS = torch.empty(2, 7, 7, 768)
 TABLE, PICKS, ROWS = torch.empty(169, 3), torch.zeros(2401, dtype=torch.int64), torch.empty(2401, 3)

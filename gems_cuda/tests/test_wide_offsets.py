@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core.dispatch.explain import chosen_plans
+from gems_core.direct.explain import chosen_plans
 from gems_core.runtime import offline
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core.backends.discovery import plugins
 from gems_core.dispatch import router
-from gems_core.dispatch.discovery import plugins
 from gems_core.plugin import Launch
 from gems_core.problems import layout
 from gems_kunlunxin.chip import P800

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gems_core.dispatch.target import resolve
+from gems_core.backends.target import resolve
 
 GEMS_RUN = ["-m", "gems_core", "run", "--backend", "interpreter"]
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gems_core.dispatch.discovery import plugins
+from gems_core.backends.discovery import plugins
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from gems_core.dispatch.interpreter import BACKEND
+from gems_core.backends.interpreter import BACKEND
 from gems_core.plugin import Copy, Decline, Gather, Kernel, Launch, Plan, Pointer, Scatter, Truth, hookimpl
 from gems_core.plugin import word_dtype as word
 from gems_core.portable import moves, scatters

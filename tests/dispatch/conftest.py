@@ -9,7 +9,8 @@ import torch
 
 import gems_core as gems
 from gems_core._compat import triton_private
-from gems_core.dispatch import direct, discovery, interpreter
+from gems_core.backends import discovery, interpreter
+from gems_core.direct import intercept as direct
 from gems_core.operators.registry import operators
 from gems_core.plugin import Kernel, hookimpl
 from gems_core.runtime import device

@@ -3,9 +3,9 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gems_core as gems
-from gems_core.dispatch.stock import torch_operator
-from gems_core.dispatch.tracing import twinned
+from gems_core.direct.tracing import twinned
 from gems_core.operators.registry import overloads
+from gems_core.planning.stock import torch_operator
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce", "ignore:The reduce argument")
 

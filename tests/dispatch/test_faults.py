@@ -9,8 +9,9 @@ import torch
 
 import gems_core as gems
 from gems_core._compat import triton_private
-from gems_core.dispatch import recording, router
+from gems_core.dispatch import router
 from gems_core.dispatch.session import active
+from gems_core.planning import recording
 from gems_core.plugin import Copy, Plan, Scatter
 from gems_core.portable.scatters import plan_sorted
 

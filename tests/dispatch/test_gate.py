@@ -18,11 +18,12 @@ import gems_core as gems
 from gems_core._compat import triton_private
 from gems_core.conformance.observe import conditions, copy_operands
 from gems_core.conformance.suites.sweeps import sweep_checks
-from gems_core.dispatch import overrides, stock
-from gems_core.dispatch.direct import capture
+from gems_core.direct.intercept import capture
+from gems_core.dispatch import overrides
 from gems_core.dispatch.gate import library
 from gems_core.dispatch.router import Router
 from gems_core.operators.registry import operators
+from gems_core.planning import stock
 from gems_core.plugin import Copy, Decline
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")

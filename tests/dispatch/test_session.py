@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import gems_core as gems
 from gems_core._compat import triton_private
-from gems_core.dispatch import overrides, recording, session
+from gems_core.dispatch import overrides, session
 from gems_core.operators.registry import overloads
+from gems_core.planning import recording
 
 
 def dispatch_tables():

@@ -13,8 +13,8 @@ import torch
 from typer.testing import CliRunner
 
 import gems_core as gems
+from gems_core.checking import reproducer, verifier
 from gems_core.cli.app import app
-from gems_core.dispatch.verify import reproducer, verifier
 from gems_core.plugin import Copy, Plan, Scatter
 from gems_core.portable.moves import plan_copy
 from gems_core.portable.scatters import plan_plain, plan_sorted

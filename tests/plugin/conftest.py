@@ -3,8 +3,8 @@ import textwrap
 
 import pytest
 
+from gems_core.backends.discovery import plugins
 from gems_core.dispatch import overrides
-from gems_core.dispatch.discovery import plugins
 
 PRELUDE = """
 from dataclasses import replace

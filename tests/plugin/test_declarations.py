@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core.dispatch.interpreter import BACKEND
+from gems_core.backends.interpreter import BACKEND
 from gems_core.plugin import Copy, Hardware, Kernel, Operator, Task
 
 aten = torch.ops.aten

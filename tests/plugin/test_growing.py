@@ -8,9 +8,9 @@ import torch
 from typer.testing import CliRunner
 
 import gems_core as gems
+from gems_core.backends.discovery import plugins
 from gems_core.cli.app import app
 from gems_core.conformance import compile_cases
-from gems_core.dispatch.discovery import plugins
 
 COPIES = """
 @hookimpl

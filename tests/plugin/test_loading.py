@@ -9,9 +9,9 @@ import torch
 from typer.testing import CliRunner
 
 import gems_core as gems
+from gems_core.backends.target import resolve
 from gems_core.cli.app import app
 from gems_core.conformance.subject import Subject
-from gems_core.dispatch.target import resolve
 
 FAILING_KERNELS = "@hookimpl\ndef gems_kernels(backend):\n    import acme_compiler\n"
 
@@ -125,7 +125,7 @@ def test_two_plugins_with_one_name_are_an_error_naming_both(install):
 
 def test_loading_the_installed_plugins_imports_no_triton():
     program = (
-        "import sys, torch; from gems_core.dispatch.discovery import plugins; "
+        "import sys, torch; from gems_core.backends.discovery import plugins; "
         "faults = [plugin.fault for plugin in plugins().found if plugin.fault]; "
         "print(faults, 'triton' in sys.modules, torch.cuda.is_initialized())"
     )

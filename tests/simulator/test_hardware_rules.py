@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import gems_core as gems
-from gems_core.dispatch import interpreter
+from gems_core.backends import interpreter
 from gems_core.errors import SimulationError
 
 

@@ -14,9 +14,10 @@ from typer.testing import CliRunner
 
 import gems_core as gems
 from gems_core._compat import triton_private
+from gems_core.backends import discovery, interpreter
 from gems_core.bench import calls, timing, workloads
 from gems_core.cli.tune import tune
-from gems_core.dispatch import direct, discovery, interpreter
+from gems_core.direct import intercept as direct
 from gems_core.plugin import Copy, Decline, Kernel, Plan, Scatter, hookimpl
 from gems_core.portable import moves, scatters
 from gems_core.runtime import device

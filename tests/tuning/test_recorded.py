@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core.dispatch import planning
-from gems_core.dispatch.target import resolve
+from gems_core.backends.target import resolve
 from gems_core.errors import ConfigError, GemsWarning
+from gems_core.planning import kernels as planning
 from gems_core.tuning import recorded, runner
 from gems_core.tuning.trials import Case, Trial
 

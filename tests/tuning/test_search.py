@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gems_core.dispatch import tables
-from gems_core.dispatch.target import resolve
+from gems_core.backends import tables
+from gems_core.backends.target import resolve
 from gems_core.errors import BackendError, ConfigError
 from gems_core.operators.registry import operators
 from gems_core.tuning import groups, runner, samples, search, thresholds, trials, warming

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import gems_core as gems
-from gems_core.dispatch.discovery import plugins
+from gems_core.backends.discovery import plugins
 
 SITE, HERE = Path(sys.argv[1]), Path(__file__).parent
 FORK_JIT = b"# triton-ascend\n"

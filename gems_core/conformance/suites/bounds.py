@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from gems_core.conformance.checks import Call, Check, leaves
-from gems_core.conformance.draw import Draw
 from gems_core.conformance.recipes import RECIPES, draw_call
+from gems_core.samples.draw import Draw
 
 SHAPE = (6, 40)
 INDEXED = tuple(op for op in RECIPES if op.startswith(("gather", "index", "scatter")))

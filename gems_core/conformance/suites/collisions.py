@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.draw import Draw
 from gems_core.conformance.recipes import RECIPES, function_of
+from gems_core.samples.draw import Draw
 
 TARGETS, COLUMNS = 3, 4
 # The reduction that a kernel would build on each atomic.

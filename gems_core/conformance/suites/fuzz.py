@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from gems_core.conformance.checks import Call, Check, leaves, map_leaves
-from gems_core.conformance.draw import Draw, Shape, generator
 from gems_core.conformance.recipes import RECIPES, draw_call
 from gems_core.conformance.suites.sweeps import DTYPES
+from gems_core.samples.draw import Draw, Shape, generator
 
 SIZES = (1, 2, 3, 5, 8, 16, 17, 32, 63, 64, 130, 256, 1025, 2048)
 DEVICE_SIZES = (*SIZES, 4099, 16384, 70_001)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from gems_core.conformance.checks import Call, Check, leaves, map_leaves
-from gems_core.conformance.draw import Draw
 from gems_core.conformance.recipes import RECIPES, draw_call
+from gems_core.samples.draw import Draw
 
 Function = Callable[..., torch.Tensor]
 

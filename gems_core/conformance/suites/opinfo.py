@@ -8,9 +8,9 @@ import torch
 
 from gems_core._compat.torch_private import opinfo_database
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.draw import samples_of
 from gems_core.conformance.recipes import RECIPES
 from gems_core.errors import ConfigError
+from gems_core.samples.draw import samples_of
 
 OPINFO_NAMES = {"index": "__getitem__"}
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.draw import samples_of
 from gems_core.conformance.suites.sweeps import DTYPES, QUICK_DTYPES
 from gems_core.plugin import Operator
+from gems_core.samples.draw import samples_of
 
 
 def plugin_checks(name: str, operator: Operator) -> Iterator[Check]:

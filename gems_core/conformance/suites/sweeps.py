@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.draw import LAYOUTS, Draw, Shape
 from gems_core.conformance.recipes import RECIPES, draw_call
+from gems_core.samples.draw import LAYOUTS, Draw, Shape
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

@@ -10,9 +10,9 @@ import weakref
 from typing import Any
 
 from gems_core.dispatch.gate import recipes
-from gems_core.dispatch.routes import Declined, Served
-from gems_core.dispatch.watchers import watchers
 from gems_core.operators.registry import Overload
+from gems_core.planning.routes import Declined, Served
+from gems_core.planning.watchers import watchers
 
 
 class Gate:

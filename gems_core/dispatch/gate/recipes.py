@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gems_core.dispatch.routes import Served
+from gems_core.planning.routes import Served
 from gems_core.runtime import DriverLaunch
 
 _FIXED_DTYPES = {torch.bool: -1, torch.uint8: -2}

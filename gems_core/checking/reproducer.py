@@ -10,11 +10,11 @@ from typing import IO, Any
 
 import torch
 
-from gems_core.dispatch.arguments import map_tensors
-from gems_core.dispatch.discovery import plugins
-from gems_core.dispatch.verify.reference import HeldCall
-from gems_core.dispatch.verify.snapshot import Snapshot, stored_shape
+from gems_core.backends.discovery import plugins
+from gems_core.checking.reference import HeldCall
+from gems_core.checking.snapshot import Snapshot, stored_shape
 from gems_core.errors import ConfigError
+from gems_core.planning.arguments import map_tensors
 
 FORMAT = "gems reproducer"
 FORMAT_VERSION = 1

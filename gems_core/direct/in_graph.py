@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gems_core.dispatch.direct import DirectOperator
+from gems_core.direct.intercept import DirectOperator
 
 
 @torch.compiler.allow_in_graph

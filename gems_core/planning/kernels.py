@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from gems_core._compat.torch_private import has_names, is_plain
-from gems_core.dispatch.arguments import Args, Kwargs, as_operands, tensors_of
-from gems_core.dispatch.size_classes import size_class
-from gems_core.dispatch.target import Target
+from gems_core.backends.target import Target
 from gems_core.errors import BackendError
 from gems_core.operators.lowering import Lowering, Operand, Task, require
 from gems_core.operators.registry import Overload
+from gems_core.planning.arguments import Args, Kwargs, as_operands, tensors_of
+from gems_core.planning.size_classes import size_class
 from gems_core.plugin import Config, Decline, Hardware, Kernel, Plan
 
 STOCK_WINS = "stock PyTorch measured faster on calls of this kind"

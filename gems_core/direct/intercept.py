@@ -22,16 +22,16 @@ from gems_core._compat.torch_private import (
     under_dispatch_mode,
     under_function_transform,
 )
-from gems_core.dispatch.arguments import Args, Kwargs, tensors_of
-from gems_core.dispatch.discovery import plugins
-from gems_core.dispatch.planning import require_servable
+from gems_core.backends.discovery import plugins
+from gems_core.direct.tracing import call_twin
 from gems_core.dispatch.router import TOO_SMALL, Router, declined
 from gems_core.dispatch.session import Session, active
-from gems_core.dispatch.stock import EXTRAS, Stock, without_extras
-from gems_core.dispatch.tracing import call_twin
 from gems_core.errors import GemsError
 from gems_core.operators.lowering import Unsupported
 from gems_core.operators.registry import Overload
+from gems_core.planning.arguments import Args, Kwargs, tensors_of
+from gems_core.planning.kernels import require_servable
+from gems_core.planning.stock import EXTRAS, Stock, without_extras
 
 _VARIABLES = [f"GEMS_{name.upper()}" for name in (*inspect.signature(Session).parameters, "cache_dir")]
 
@@ -149,7 +149,7 @@ class DirectOperator:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            from gems_core.dispatch.in_graph import call_operator
+            from gems_core.direct.in_graph import call_operator
 
             return call_operator(self.__name__, *args, **kwargs)
         router = current_session().direct_router

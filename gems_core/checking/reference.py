@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gems_core.comparison import (
+from gems_core.checking.comparison import (
     accumulation_error,
     beyond,
     comparable,
@@ -19,12 +19,12 @@ from gems_core.comparison import (
     unequal,
     widened,
 )
-from gems_core.dispatch.arguments import Args, Kwargs, map_tensors
-from gems_core.dispatch.stock import call_stock, torch_operator
-from gems_core.dispatch.verify.snapshot import Snapshot
+from gems_core.checking.snapshot import Snapshot
 from gems_core.operators.elements import converted
 from gems_core.operators.lowering import Task
 from gems_core.operators.registry import Overload, operators
+from gems_core.planning.arguments import Args, Kwargs, map_tensors
+from gems_core.planning.stock import call_stock, torch_operator
 from gems_core.problems import Layout, Scatter
 
 

@@ -13,17 +13,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gems_core.dispatch.arguments import Args, Kwargs, map_tensors
-from gems_core.dispatch.caller import location
-from gems_core.dispatch.routes import Served
-from gems_core.dispatch.stock import unobserved
-from gems_core.dispatch.target import Target
-from gems_core.dispatch.verify.reference import HeldCall, fault
-from gems_core.dispatch.verify.reproducer import Reproducer, encode
-from gems_core.dispatch.verify.snapshot import Snapshot
+from gems_core.backends.target import Target
+from gems_core.caller import location
+from gems_core.checking.reference import HeldCall, fault
+from gems_core.checking.reproducer import Reproducer, encode
+from gems_core.checking.snapshot import Snapshot
 from gems_core.errors import ConfigError, VerificationError
 from gems_core.files import write_atomically
 from gems_core.operators.registry import Overload
+from gems_core.planning.arguments import Args, Kwargs, map_tensors
+from gems_core.planning.routes import Served
+from gems_core.planning.stock import unobserved
 from gems_core.plugin import Config
 
 MAX_REPRODUCERS = 16

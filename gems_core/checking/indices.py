@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gems_core._compat.torch_private import is_plain
-from gems_core.dispatch.arguments import Args, Kwargs, described, tensors_of
-from gems_core.dispatch.caller import location
-from gems_core.dispatch.planning import lower
-from gems_core.dispatch.target import Target
+from gems_core.backends.target import Target
+from gems_core.caller import location
 from gems_core.errors import IndexRangeError
 from gems_core.operators.lowering import INDEX_DTYPES, IndexRange, Unsupported
 from gems_core.operators.registry import Overload
+from gems_core.planning.arguments import Args, Kwargs, described, tensors_of
+from gems_core.planning.kernels import lower
 from gems_core.problems import Copy, Truth
 
 Bounded = tuple[Tensor, int, int]

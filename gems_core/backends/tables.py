@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gems_core.dispatch.caller import caller
-from gems_core.dispatch.discovery import plugins
+from gems_core.backends.discovery import plugins
+from gems_core.caller import caller
 from gems_core.errors import ConfigError, GemsWarning
 from gems_core.files import cache_folder, locked, read_versioned, write_atomically
 from gems_core.plugin import Backend

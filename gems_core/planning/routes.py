@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from gems_core.dispatch.planning import Lowered, answers
-from gems_core.dispatch.recording import Call
-from gems_core.dispatch.tables import Table
-from gems_core.dispatch.target import Target
+from gems_core.backends.tables import Table
+from gems_core.backends.target import Target
 from gems_core.operators.lowering import Task, Unsupported
+from gems_core.planning.kernels import Lowered, answers
+from gems_core.planning.recording import Call
 from gems_core.plugin import Config, Decline, Hardware, Kernel, Launch, Plan, Pointer
 from gems_core.runtime import CompileFailure, Run, driver_launches
 from gems_core.runtime.memory import Memory

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gems_core.dispatch.arguments import described
-from gems_core.dispatch.direct import Captured, DirectOperator, capture, current_session
-from gems_core.dispatch.planning import lower
+from gems_core.direct.intercept import Captured, DirectOperator, capture, current_session
 from gems_core.dispatch.router import TOO_SMALL, Router
-from gems_core.dispatch.routes import offers
 from gems_core.operators.lowering import Operand, Unsupported
+from gems_core.planning.arguments import described
+from gems_core.planning.kernels import lower
+from gems_core.planning.routes import offers
 from gems_core.plugin import Plan
 
 

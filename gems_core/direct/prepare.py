@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gems_core import ops
 from gems_core._compat.torch_private import hide_from_dynamo, is_plain, under_dispatch_mode
-from gems_core.dispatch.arguments import Args, Kwargs, map_tensors, tensors_of
-from gems_core.dispatch.direct import DirectOperator, capture, current_session, handler, intercept
+from gems_core.direct.intercept import DirectOperator, capture, current_session, handler, intercept
 from gems_core.dispatch.router import Router
-from gems_core.dispatch.routes import Declined
-from gems_core.dispatch.settings import one_of
 from gems_core.errors import BackendError, FallbackError, GemsError
+from gems_core.planning.arguments import Args, Kwargs, map_tensors, tensors_of
+from gems_core.planning.routes import Declined
+from gems_core.variables import one_of
 
 
 class LayoutError(GemsError, ValueError):

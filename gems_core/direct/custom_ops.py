@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gems_core._compat.torch_private import below_autograd, hide_from_dynamo
-from gems_core.dispatch.direct import (
+from gems_core.direct.intercept import (
     Captured,
     current_session,
     intercept_with_extras,
@@ -16,9 +16,9 @@ from gems_core.dispatch.direct import (
     serve,
     trace,
 )
-from gems_core.dispatch.stock import EXTRAS, call_stock, torch_operator
-from gems_core.dispatch.tracing import NAMESPACE, parameters, twinned
+from gems_core.direct.tracing import NAMESPACE, parameters, twinned
 from gems_core.operators.registry import Overload, overloads
+from gems_core.planning.stock import EXTRAS, call_stock, torch_operator
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 

@@ -12,8 +12,8 @@ import importlib_metadata
 import pluggy
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from gems_core.dispatch import interpreter
-from gems_core.dispatch.added import as_row
+from gems_core.backends import interpreter
+from gems_core.backends.added import as_row
 from gems_core.errors import BackendError
 from gems_core.operators import registry
 from gems_core.plugin import API_VERSION, Backend, Kernel, Operator, Unavailable

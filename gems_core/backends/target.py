@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gems_core.dispatch import interpreter, tables
-from gems_core.dispatch.caller import caller
-from gems_core.dispatch.discovery import Plugin, plugins
-from gems_core.dispatch.settings import choice, given, switch
+from gems_core.backends import interpreter, tables
+from gems_core.backends.discovery import Plugin, plugins
+from gems_core.caller import caller
 from gems_core.errors import BackendError, ConfigError, GemsWarning
 from gems_core.plugin import Backend, Hardware, Kernel
+from gems_core.variables import choice, given, switch
 
 _HOW_TO_SIMULATE = "pass --simulate or simulate=True, or set GEMS_SIMULATE=1"
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from gems_core.dispatch.arguments import Args, Kwargs, map_tensors, tensors_of
-from gems_core.dispatch.watchers import watchers
 from gems_core.operators.registry import Overload
+from gems_core.planning.arguments import Args, Kwargs, map_tensors, tensors_of
+from gems_core.planning.watchers import watchers
 
 Stock = Callable[..., Any]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from gems_core.dispatch.watchers import watchers
 from gems_core.locks import fork_safe_lock
+from gems_core.planning.watchers import watchers
 
 Outcome = Literal["served", "cannot", "slower", "invalid"]
 

@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from gems_core._compat.torch_private import is_wrapper, schema_of
-from gems_core.dispatch.arguments import Args, Kwargs, tensors_of
-from gems_core.dispatch.stock import call_stock, torch_operator
 from gems_core.operators.registry import Overload, operators
+from gems_core.planning.arguments import Args, Kwargs, tensors_of
+from gems_core.planning.stock import call_stock, torch_operator
 
 NAMESPACE = "gems"
 

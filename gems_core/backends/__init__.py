@@ -1,0 +1,1 @@
+"""Finding the plugins, choosing a backend, and reading its tuning tables."""

@@ -1,1 +1,0 @@
-"""Checking a served call against a reference, and saving the calls that fail."""

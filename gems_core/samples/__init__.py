@@ -1,0 +1,1 @@
+"""Seeded operands, from which each operator makes its sample calls."""
