@@ -13,7 +13,7 @@ _ACCUMULATING = ("sum", "mean", "prod")
 
 
 @dataclass(frozen=True)
-class Call:
+class BenchCall:
     """One public PyTorch call.
 
     `floor_bytes` is the least traffic it needs: every input element that matters read once and
@@ -35,6 +35,9 @@ class Call:
         """Undo the effect of earlier runs on the arguments."""
         if self.initial is not None:
             self.args[0].copy_(self.initial)
+
+
+Call = BenchCall
 
 
 def size(*tensors: Tensor) -> int:
@@ -69,66 +72,68 @@ def relative_positions() -> Tensor:
     return (steps[:, None] - steps + 256).clamp(0, 511).expand(192, 512, 512)
 
 
-def unary(fn: Callable[[Tensor], Tensor], x: Tensor) -> Call:
-    return Call(fn, (x,), size(x, fn(x)))
+def unary(fn: Callable[[Tensor], Tensor], x: Tensor) -> BenchCall:
+    return BenchCall(fn, (x,), size(x, fn(x)))
 
 
-def expand_copy(x: Tensor, *shape: int) -> Call:
+def expand_copy(x: Tensor, *shape: int) -> BenchCall:
     return unary(lambda x: torch.expand_copy(x, shape), x)
 
 
-def masked_fill(x: Tensor, mask: Tensor, value: float = -1e4) -> Call:
-    return Call(lambda x, m: x.masked_fill(m, value), (x, mask), size(x, x, mask))
+def masked_fill(x: Tensor, mask: Tensor, value: float = -1e4) -> BenchCall:
+    return BenchCall(lambda x, m: x.masked_fill(m, value), (x, mask), size(x, x, mask))
 
 
-def gather(x: Tensor, dim: int, index: Tensor) -> Call:
+def gather(x: Tensor, dim: int, index: Tensor) -> BenchCall:
     out = index.numel() * x.element_size()
     floor = index.untyped_storage().nbytes() + min(out, size(x)) + out
-    return Call(lambda x, i: torch.gather(x, dim, i), (x, index), floor)
+    return BenchCall(lambda x, i: torch.gather(x, dim, i), (x, index), floor)
 
 
-def index_select(x: Tensor, dim: int, index: Tensor) -> Call:
+def index_select(x: Tensor, dim: int, index: Tensor) -> BenchCall:
     out = size(x) // x.size(dim) * index.numel()
-    return Call(lambda x, i: x.index_select(dim, i), (x, index), size(index) + min(out, size(x)) + out)
+    return BenchCall(lambda x, i: x.index_select(dim, i), (x, index), size(index) + min(out, size(x)) + out)
 
 
-def rows(x: Tensor, index: Tensor) -> Call:
-    return Call(lambda x, i: x[i], (x, index), index_select(x, 0, index).floor_bytes)
+def rows(x: Tensor, index: Tensor) -> BenchCall:
+    return BenchCall(lambda x, i: x[i], (x, index), index_select(x, 0, index).floor_bytes)
 
 
-def unsort(x: Tensor) -> Call:
+def unsort(x: Tensor) -> BenchCall:
     index = torch.rand(x.shape).argsort(1)
-    return Call(lambda x, i: x.scatter(1, i, x), (x, index), size(x, x, index))
+    return BenchCall(lambda x, i: x.scatter(1, i, x), (x, index), size(x, x, index))
 
 
-def _update(fn: Callable[..., Tensor], x: Tensor, index: Tensor, src: Tensor, how: str, own: bool) -> Call:
+def _update(
+    fn: Callable[..., Tensor], x: Tensor, index: Tensor, src: Tensor, how: str, own: bool
+) -> BenchCall:
     floor = index.untyped_storage().nbytes() + size(src, x) + own * size(x)
-    return Call(fn, (x, index, src), floor, x.clone(), how in _ACCUMULATING and x.is_floating_point())
+    return BenchCall(fn, (x, index, src), floor, x.clone(), how in _ACCUMULATING and x.is_floating_point())
 
 
-def index_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, how: str, own: bool) -> Call:
+def index_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, how: str, own: bool) -> BenchCall:
     return _update(lambda x, i, s: x.index_reduce_(dim, i, s, how, include_self=own), x, index, src, how, own)
 
 
-def index_add(x: Tensor, index: Tensor, src: Tensor, dim: int = 0) -> Call:
+def index_add(x: Tensor, index: Tensor, src: Tensor, dim: int = 0) -> BenchCall:
     return _update(lambda x, i, s: x.index_add_(dim, i, s), x, index, src, "sum", True)
 
 
-def index_put(x: Tensor, index: Tensor, src: Tensor) -> Call:
+def index_put(x: Tensor, index: Tensor, src: Tensor) -> BenchCall:
     return _update(lambda x, i, s: x.index_put_((i,), s, accumulate=True), x, index, src, "sum", True)
 
 
-def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Call:
+def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> BenchCall:
     return _update(lambda x, i, s: x.scatter_add_(dim, i, s), x, index, src, "sum", True)
 
 
-def scatter_reduce(x: Tensor, index: Tensor, src: Tensor, how: str, dim: int = 0) -> Call:
+def scatter_reduce(x: Tensor, index: Tensor, src: Tensor, how: str, dim: int = 0) -> BenchCall:
     return _update(
         lambda x, i, s: x.scatter_reduce_(dim, i, s, how, include_self=False), x, index, src, how, False
     )
 
 
-def position_gradient(x: Tensor) -> Call:
+def position_gradient(x: Tensor) -> BenchCall:
     return scatter_add(x, 2, relative_positions(), torch.randn_like(x))
 
 
@@ -139,7 +144,7 @@ def graph(
     order: str = "skewed",
     nodes: int = 169_343,
     edges: int = 1_166_243,
-) -> Call:
+) -> BenchCall:
     """Neighbour aggregation, by default at the size of ogbn-arxiv."""
     index = uniform(nodes, edges) if order == "uniform" else skewed(nodes, edges)
     if order == "sorted":

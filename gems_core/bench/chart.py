@@ -10,7 +10,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gems_core.bench.report import GEMS, Report, Row
+from gems_core.bench.report import CHANGING_HOST, GEMS, Report, Row
 from gems_core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ _PEER_STYLES = (("o", "#e69f00"), ("D", "#cc79a7"))
 # One very slow peer would otherwise squeeze every bar.
 _SLOWEST_SHOWN = 0.25
 _ROW_INCHES = 0.19
+_WITHOUT_SPEEDUPS = ("variants", CHANGING_HOST)
 
 
 def chart_format(path: Path) -> str:
@@ -37,9 +38,10 @@ def draw(report: Report, file_format: str) -> bytes:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    groups = {kind: rows for kind, rows in report.by_set().items() if kind != "variants"}
+    report = report.printable()
+    groups = {kind: rows for kind, rows in report.by_table().items() if kind not in _WITHOUT_SPEEDUPS}
     if not groups:
-        raise ConfigError("the report has no timed workload to chart")
+        raise ConfigError("the report has no speed-up to chart")
     heights = [len(rows) + 1 for rows in groups.values()]
     with rc_context({"text.parse_math": False, "font.size": 8, "svg.hashsalt": "gems"}):
         figure = Figure((8, 1.2 + _ROW_INCHES * sum(heights) + 0.3 * len(groups)), layout="constrained")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gems_core.bench import calls
-from gems_core.bench.calls import Call
+from gems_core.bench.calls import BenchCall
 
 COUNT = 208
 _ELEMENTS = (2**23, 2**26)
@@ -70,69 +70,69 @@ class _Draw:
         return self.index(table).view(self.with_size(1, others)).expand(self.shape)
 
 
-def _truth(draw: _Draw, every: bool) -> Call:
+def _truth(draw: _Draw, every: bool) -> BenchCall:
     axes = draw.axes()
     hits = calls.rare(*draw.shape, rate=0.5 / math.prod(draw.shape[axis] for axis in axes))
     x = draw.laid_out((~hits if every else hits).to(draw.dtype))
     return calls.unary(partial(torch.all if every else torch.any, dim=axes), x)
 
 
-def _roll(draw: _Draw) -> Call:
+def _roll(draw: _Draw) -> BenchCall:
     axes = draw.axes()
     shifts = [draw.random.choice([1, -1, 3, 16, draw.shape[axis] // 2]) for axis in axes]
     return calls.unary(lambda x: x.roll(shifts, axes), draw.laid_out(draw.values()))
 
 
-def _flip(draw: _Draw) -> Call:
+def _flip(draw: _Draw) -> BenchCall:
     return calls.unary(partial(torch.flip, dims=draw.axes()), draw.laid_out(draw.values()))
 
 
-def _expand_copy(draw: _Draw) -> Call:
+def _expand_copy(draw: _Draw) -> BenchCall:
     return calls.expand_copy(draw.laid_out(draw.values(draw.with_size(1, draw.axes()))), *draw.shape)
 
 
-def _repeat(draw: _Draw) -> Call:
+def _repeat(draw: _Draw) -> BenchCall:
     times = min(draw.random.choice([2, 3, 8, 64]), draw.count)
     x = draw.laid_out(draw.values(draw.with_size(draw.count // times, [draw.axis])))
     return calls.unary(lambda x: x.repeat([times if axis == draw.axis else 1 for axis in range(x.dim())]), x)
 
 
-def _masked_fill(draw: _Draw) -> Call:
+def _masked_fill(draw: _Draw) -> BenchCall:
     mask = calls.rare(*draw.with_size(1, draw.random.choice([[], draw.axes()])), rate=0.4)
     return calls.masked_fill(draw.laid_out(draw.values()), mask, 1)
 
 
-def _gather(draw: _Draw) -> Call:
+def _gather(draw: _Draw) -> BenchCall:
     x = draw.laid_out(draw.table())
     return calls.gather(x, draw.axis, draw.index_for_each(x))
 
 
-def _index_select(draw: _Draw) -> Call:
+def _index_select(draw: _Draw) -> BenchCall:
     x = draw.laid_out(draw.table())
     return calls.index_select(x, draw.axis, draw.index(x))
 
 
-def _index_reduce(draw: _Draw) -> Call:
+def _index_reduce(draw: _Draw) -> BenchCall:
     x, how, own = draw.table(), draw.random.choice(["amax", "amin", "mean"]), draw.random.random() < 0.5
     return calls.index_reduce(x, draw.axis, draw.index(x), draw.laid_out(draw.values()), how, own)
 
 
-def _index_add(draw: _Draw) -> Call:
+def _index_add(draw: _Draw) -> BenchCall:
     x = draw.table()
     return calls.index_add(x, draw.index(x), draw.laid_out(draw.values()), draw.axis)
 
 
-def _scatter_add(draw: _Draw) -> Call:
+def _scatter_add(draw: _Draw) -> BenchCall:
     x = draw.table()
     return calls.scatter_add(x, draw.axis, draw.index_for_each(x), draw.laid_out(draw.values()))
 
 
-def _scatter_reduce(draw: _Draw) -> Call:
+def _scatter_reduce(draw: _Draw) -> BenchCall:
     x, how = draw.table(), draw.random.choice(["amax", "amin", "mean"])
     return calls.scatter_reduce(x, draw.index_for_each(x), draw.laid_out(draw.values()), how, draw.axis)
 
 
-_MOVES: dict[str, Callable[[_Draw], Call]] = {
+_MOVES: dict[str, Callable[[_Draw], BenchCall]] = {
     "any": partial(_truth, every=False),
     "all": partial(_truth, every=True),
     "roll": _roll,
@@ -143,7 +143,7 @@ _MOVES: dict[str, Callable[[_Draw], Call]] = {
     "gather": _gather,
     "index_select": _index_select,
 }
-_UPDATES: dict[str, Callable[[_Draw], Call]] = {
+_UPDATES: dict[str, Callable[[_Draw], BenchCall]] = {
     "index_reduce": _index_reduce,
     "index_add": _index_add,
     "scatter_add": _scatter_add,
@@ -162,7 +162,7 @@ def _shape(random: Random) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _workload(number: int) -> tuple[str, Callable[[], Call]]:
+def _workload(number: int) -> tuple[str, Callable[[], BenchCall]]:
     operator, make = [*_MOVES.items(), *_UPDATES.items()][number % (len(_MOVES) + len(_UPDATES))]
     random = Random(number)
     shape, dtype = _shape(random), random.choice(_DTYPES if operator in _MOVES else _FLOATS)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import gems_core as gems
 from gems_core import runtime
 from gems_core.bench import workloads
-from gems_core.bench.calls import Call
+from gems_core.bench.calls import BenchCall
+from gems_core.bench.measure_changing import measure_changing
 from gems_core.bench.models import Step
 from gems_core.bench.oracle import Oracle, WrongResult, check_step
 from gems_core.bench.peers import PEERS
 from gems_core.bench.report import GEMS, PROFILER, STOCK, Result, Row
 from gems_core.bench.sets import SWEEPS
+from gems_core.bench.subject import BenchSubject
 from gems_core.bench.timing import Device, Run, Scope
-from gems_core.planning import recording
 
 LARGE_SCALE = 10
 SWEEP_LENGTHS = 1000
@@ -26,19 +25,7 @@ SWEEP_LENGTHS = 1000
 ROUNDS = {"tiny": (15, 0.01, 2.0), "models": (21, 0.05, 45.0)}
 
 
-@dataclass(frozen=True)
-class Subject:
-    """The gems configuration under test."""
-
-    backend: str
-    device_type: str
-    routing: str
-
-    def scope(self, routing: str | None = None) -> AbstractContextManager[object]:
-        return gems.use(self.backend, routing=routing or self.routing, fallback="allow")
-
-
-def measure(name: str, contender: str, subject: Subject, device: Device) -> Row:
+def measure(name: str, contender: str, subject: BenchSubject, device: Device) -> Row:
     """A row for gems (with stock and the floor), the profiler or a peer. An error becomes its `failure`."""
     row = Row(name, workloads.set_of(name), {contender: Result()})
     try:
@@ -50,6 +37,8 @@ def measure(name: str, contender: str, subject: Subject, device: Device) -> Row:
             _sweep(row, subject)
         elif row.set == "models":
             _model(row, subject, device)
+        elif row.set == "changing":
+            measure_changing(row, subject, device)
         else:
             _call(row, subject, device)
     except Exception as error:
@@ -62,9 +51,9 @@ def describe(error: Exception) -> str:
     return f"{kind}: {' '.join(str(error).split()):.400}"
 
 
-def _call(row: Row, subject: Subject, device: Device) -> None:
+def _call(row: Row, subject: BenchSubject, device: Device) -> None:
     large = row.set == "large"
-    call: Call = workloads.build(row.name, device.type, *[LARGE_SCALE] * large)
+    call: BenchCall = workloads.build(row.name, device.type, *[LARGE_SCALE] * large)
     result, oracle = row.results[GEMS], Oracle(call)
     stock = row.results[STOCK] = Result(extra_bytes=device.extra_bytes(call.run))
     row.floor_bytes = call.floor_bytes
@@ -82,7 +71,7 @@ def _call(row: Row, subject: Subject, device: Device) -> None:
         second = second if call.initial is None else second.clone()
         with gems.record() as log:
             call.run()
-    _note_calls(row, log.calls)
+    row.note_calls(log.calls)
     for output in (first, second):
         oracle.check(output, strict=not row.declined)
     del first, second, output, oracle
@@ -93,13 +82,13 @@ def _call(row: Row, subject: Subject, device: Device) -> None:
     _time(row, result, subject.scope, call.run, call, device)
     stock.us = stock.us or result.stock_us
     if large and result.us:
-        base: Call = workloads.build(row.name, device.type, 1)
+        base: BenchCall = workloads.build(row.name, device.type, 1)
         with subject.scope():
             base_us = device.time(base.run, base.reset)
         row.per_byte = (result.us / call.floor_bytes) / (base_us / base.floor_bytes)
 
 
-def _model(row: Row, subject: Subject, device: Device) -> None:
+def _model(row: Row, subject: BenchSubject, device: Device) -> None:
     step: Step = workloads.build(row.name, device.type)
     result, expected = row.results[GEMS], step.outcome()
     stock = row.results[STOCK] = Result(extra_bytes=device.extra_bytes(step.run))
@@ -109,13 +98,13 @@ def _model(row: Row, subject: Subject, device: Device) -> None:
         with gems.record() as log:
             step.run()
         result.extra_bytes = device.extra_bytes(step.run)
-    _note_calls(row, [call for call in log.calls if call.outcome in ("served", "cannot")])
+    row.note_calls([call for call in log.calls if call.outcome in ("served", "cannot")])
     result.deviation = check_step(outcome, expected)
     _time_on_host(row, result, subject.scope, step.run, step.run, device)
     stock.us = result.stock_us
 
 
-def _profile(row: Row, subject: Subject, device: Device) -> None:
+def _profile(row: Row, subject: BenchSubject, device: Device) -> None:
     step: Step = workloads.build(row.name, device.type)
     result = row.results[PROFILER]
     result.stock_us = device.busy_us(step.run)
@@ -123,7 +112,7 @@ def _profile(row: Row, subject: Subject, device: Device) -> None:
         result.us = device.busy_us(step.run)
 
 
-def _sweep(row: Row, subject: Subject) -> None:
+def _sweep(row: Row, subject: BenchSubject) -> None:
     lengths = range(1, SWEEP_LENGTHS + 1)
     calls = workloads.seeded(lambda: list(map(SWEEPS[row.name], lengths)), subject.device_type)
     oracles = [Oracle(call) for call in calls]
@@ -133,7 +122,7 @@ def _sweep(row: Row, subject: Subject) -> None:
             oracle.prepare()
             outputs.append(call.run())
         variants = runtime.compiled_variants()
-    _note_calls(row, log.calls)
+    row.note_calls(log.calls)
     for length, oracle, output in zip(lengths, oracles, outputs, strict=True):
         try:
             oracle.check(output)
@@ -174,7 +163,7 @@ def _peer(row: Row, name: str, device: Device) -> None:
     _time(row, result, peer.scope, run, built, device)
 
 
-def _time(row: Row, result: Result, scope: Scope, run: Run, call: Call, device: Device) -> None:
+def _time(row: Row, result: Result, scope: Scope, run: Run, call: BenchCall, device: Device) -> None:
     if row.set == "tiny":
         _time_on_host(row, result, scope, run, call.run, device)
         return
@@ -185,13 +174,3 @@ def _time(row: Row, result: Result, scope: Scope, run: Run, call: Call, device: 
 def _time_on_host(row: Row, result: Result, scope: Scope, run: Run, stock: Run, device: Device) -> None:
     times = device.interleave((nullcontext, stock), (scope, run), *ROUNDS[row.set])
     result.stock_us, result.us, result.margin = times.stock_us, times.us, times.margin
-
-
-def _note_calls(row: Row, calls: Sequence[recording.Call]) -> None:
-    row.kernels = sorted({call.kernel for call in calls if call.kernel})
-    declines = Counter(
-        f"{call.op} {call.outcome}: {call.reason}" for call in calls if call.outcome != "served"
-    )
-    row.declined = [
-        text if count == 1 else f"{text} ({count} calls)" for text, count in declines.most_common()
-    ]

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import json
-import math
+import sys
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from gems_core.files import read_versioned
+from gems_core.planning import recording
+from gems_core.text import printable
 
 FORMAT = "gems-bench"
 VERSION = 1
 GEMS = "gems"
 STOCK = "stock"
 PROFILER = "profiler"
+# The `changing` set has a table for each prefix of its names.
+CHANGING_CALLS, CHANGING_HOST, CHANGING_STEPS = "changing calls", "changing host", "changing steps"
+_CHANGING_TABLES = {"call": CHANGING_CALLS, "host": CHANGING_HOST, "step": CHANGING_STEPS}
 
 
 @dataclass
@@ -26,6 +33,7 @@ class Result:
     is two standard errors of the ratio, as a fraction.
     `deviation` is a model's largest relative difference from stock's loss and gradients.
     The profiler's `us` and `stock_us` are how long the device works in a step, with gems and without.
+    In the `changing` set, `stock_drift` is stock's time after gems' rounds over its time before them.
     """
 
     us: float | None = None
@@ -35,6 +43,8 @@ class Result:
     deviation: float | None = None
     failure: str | None = None
     margin: float | None = None
+    round_speedups: list[float] | None = None
+    stock_drift: float | None = None
 
 
 @dataclass
@@ -43,7 +53,8 @@ class Row:
 
     `kernels` served it and `declined` says why stock ran instead (for a model, only where gems
     cannot). `per_byte` is a large workload's time per byte over its base's. `variants` counts the
-    kernels that a sweep compiled.
+    kernels that a sweep compiled. `repeat_us` is the host's time for a repeated shape, where gems'
+    result is its time for a new one.
     """
 
     name: str
@@ -55,6 +66,12 @@ class Row:
     declined: list[str] = field(default_factory=list)
     per_byte: float | None = None
     variants: int | None = None
+    repeat_us: float | None = None
+
+    @property
+    def table(self) -> str:
+        prefix = self.name.partition("/")[0]
+        return _CHANGING_TABLES.get(prefix, self.set) if self.set == "changing" else self.set
 
     def result(self, contender: str) -> Result:
         return self.results.get(contender, Result())
@@ -66,6 +83,19 @@ class Row:
 
     def floor_speedup(self) -> float | None:
         return ratio(self.result(STOCK).us, self.floor_us)
+
+    def new_shape_extra_us(self) -> float | None:
+        us = self.result(GEMS).us
+        return None if us is None or self.repeat_us is None else us - self.repeat_us
+
+    def note_calls(self, calls: Sequence[recording.Call]) -> None:
+        self.kernels = sorted({call.kernel for call in calls if call.kernel})
+        declines = Counter(
+            f"{call.op} {call.outcome}: {call.reason}" for call in calls if call.outcome != "served"
+        )
+        self.declined = [
+            text if count == 1 else f"{text} ({count} calls)" for text, count in declines.most_common()
+        ]
 
 
 @dataclass
@@ -86,14 +116,28 @@ class Report:
         setup = f"{self.backend}, routing {self.routing}{', with the gate' * self.gate}"
         return f"gems ({setup}) on {self.device}; {versions}; {self.date}"
 
-    def by_set(self) -> dict[str, list[Row]]:
+    def by_table(self) -> dict[str, list[Row]]:
         groups: dict[str, list[Row]] = {}
         for row in self.rows:
-            groups.setdefault(row.set, []).append(row)
+            groups.setdefault(row.table, []).append(row)
         return groups
+
+    def printable(self) -> Report:
+        """A copy to render. A stored report or a failure can hold any text, such as a terminal's codes."""
+        return _with_printable_text(self)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+
+
+def _with_printable_text(value: Any) -> Any:
+    if isinstance(value, Report | Row | Result):
+        return type(value)(**_with_printable_text(vars(value)))
+    if isinstance(value, dict):
+        return {printable(key): _with_printable_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_printable_text(item) for item in value]
+    return printable(value) if isinstance(value, str) else value
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
@@ -118,6 +162,6 @@ def parse(kind: Any, value: Any, where: str) -> Any:
         return kind(**{key: parse(hints[key], item, key) for key, item in value.items() if key in hints})
     if kind in (str, bool) and isinstance(value, kind):
         return value
-    if kind in (int, float) and isinstance(value, int | kind) and 0 <= value < math.inf:
+    if kind in (int, float) and isinstance(value, int | kind) and 0 <= value <= sys.float_info.max:
         return value
-    raise ValueError(f"{where} cannot be {value!r:.40}")
+    raise ValueError(f"{printable(where)} cannot be {value!r:.40}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from gems_core.bench.calls import (
-    Call,
+    BenchCall,
     expand_copy,
     gather,
     graph,
@@ -32,7 +32,7 @@ from gems_core.bench.calls import (
 bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 
 # The five founding operators.
-CORE: dict[str, Callable[[], Call]] = {
+CORE: dict[str, Callable[[], BenchCall]] = {
     "gather/sorted_logits_f32": lambda: gather(values(128, 128256), 1, torch.rand(128, 128256).argsort(1)),
     "gather/relative_position_bf16": lambda: gather(
         values(192, 512, 512, dtype=bf16), 2, relative_positions()
@@ -90,7 +90,7 @@ CORE: dict[str, Callable[[], Call]] = {
 }
 
 # Their relatives: the backward passes and the calls that models make beside them.
-FAMILY: dict[str, Callable[[], Call]] = {
+FAMILY: dict[str, Callable[[], BenchCall]] = {
     "index_add/graph_f32": lambda: graph("add", f32, 128),
     "index_add/graph_bf16": lambda: graph("add", bf16, 128),
     "index_add/expert_combine_bf16": lambda: index_add(
@@ -122,7 +122,7 @@ FAMILY: dict[str, Callable[[], Call]] = {
 }
 
 # Calls so small that only the host's time counts.
-TINY: dict[str, Callable[[], Call]] = {
+TINY: dict[str, Callable[[], BenchCall]] = {
     "gather/tiny": lambda: gather(values(8, 64), 1, uniform(64, 8, 4)),
     "any/tiny": lambda: unary(lambda x: x.any(-1), rare(8, 64)),
     "expand_copy/tiny": lambda: expand_copy(values(1, 64), 8, 64),
@@ -132,7 +132,7 @@ TINY: dict[str, Callable[[], Call]] = {
 
 # What a kernel tuned on round numbers would miss. Each problem has an odd extent, an unaligned
 # offset, a narrow row and other sizes or element types.
-ODD: dict[str, Callable[[], Call]] = {
+ODD: dict[str, Callable[[], BenchCall]] = {
     "roll/odd_image_f16": lambda: unary(
         lambda x: x.roll((5, -7), (1, 2)), values(97, 61, 59, 101, dtype=f16)
     ),
@@ -174,7 +174,7 @@ ODD: dict[str, Callable[[], Call]] = {
 }
 
 # Each is built at scale 1, where it is a call from the sets above, and at scale 10.
-LARGE: dict[str, Callable[[int], Call]] = {
+LARGE: dict[str, Callable[[int], BenchCall]] = {
     "gather/edge_rows_f32_x10": lambda scale: gather(
         values(scale * 169_343, 128), 0, skewed(scale * 169_343, scale * 1_166_243)[:, None].expand(-1, 128)
     ),
@@ -193,7 +193,7 @@ LARGE: dict[str, Callable[[int], Call]] = {
 }
 
 # Each takes a length, such as a sequence's, that changes from call to call.
-SWEEPS: dict[str, Callable[[int], Call]] = {
+SWEEPS: dict[str, Callable[[int], BenchCall]] = {
     "gather/lengths": lambda n: gather(values(32, n), 1, uniform(n, 32, n)),
     "any/lengths": lambda n: unary(lambda x: x.any(-1), rare(32, n, rate=1e-3)),
     "expand_copy/lengths": lambda n: expand_copy(values(4, 1, n), 4, 8, n),

@@ -12,7 +12,7 @@ _BEHIND = 0.95
 
 
 def summarise(report: Report, rows: Sequence[Row]) -> list[str]:
-    """The summary of one set's rows."""
+    """The summary of one table's rows."""
     kind = rows[0].set
     lines = []
     if limit := _figures(rows, Row.floor_speedup):
@@ -27,6 +27,8 @@ def summarise(report: Report, rows: Sequence[Row]) -> list[str]:
         lines.append(f"time per byte against the base size: at worst {_extreme(max, growth, '.2f', 'x')}")
     if variants := _figures(rows, lambda row: row.variants):
         lines.append(f"variants compiled: at most {_extreme(max, variants, 'd')}")
+    if extras := _figures(rows, Row.new_shape_extra_us):
+        lines.append(f"a new shape against a repeated one: at worst {_extreme(max, extras, '+.2f', ' µs')}")
     for row in rows:
         lines += [f"{row.name}: stock ran {text}" for text in row.declined]
         lines += [

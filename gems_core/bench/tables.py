@@ -9,20 +9,35 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gems_core.bench.report import GEMS, PROFILER, STOCK, Report, Row
+from gems_core.bench.report import (
+    CHANGING_CALLS,
+    CHANGING_HOST,
+    CHANGING_STEPS,
+    GEMS,
+    PROFILER,
+    STOCK,
+    Report,
+    Row,
+)
 from gems_core.bench.summary import summarise
+from gems_core.text import printable
 
 _MEANING = {
     "tiny": "host time per call in µs",
     "models": "wall time per step, and how long the device is busy, in ms",
     "variants": "kernel variants compiled over a sweep of lengths",
+    CHANGING_CALLS: "wall time per call in µs, with a size drawn for each",
+    CHANGING_HOST: "host time per served call in µs, on a repeated shape and on a new one",
+    CHANGING_STEPS: "wall time per step in ms, with a size drawn for each",
 }
+_IN_MILLISECONDS = ("models", CHANGING_STEPS)
 _TEXT_COLUMNS = ("workload", "kernel")
 
 
 def print_report(report: Report, console: Console) -> None:
+    report = report.printable()
     console.print(Text(report.title, "bold"), soft_wrap=True)
-    for kind, rows in report.by_set().items():
+    for kind, rows in report.by_table().items():
         columns = _columns(report, rows)
         headers = (
             Column(Text(name), justify="left" if name in _TEXT_COLUMNS else "right", overflow="fold")
@@ -37,8 +52,9 @@ def print_report(report: Report, console: Console) -> None:
 
 
 def markdown(report: Report) -> str:
+    report = report.printable()
     lines = [_escape(report.title)]
-    for kind, rows in report.by_set().items():
+    for kind, rows in report.by_table().items():
         columns = _columns(report, rows)
         rule = ["---" if name in _TEXT_COLUMNS else "---:" for name in columns]
         lines += ["", f"### {_escape(_heading(kind))}", ""]
@@ -50,10 +66,17 @@ def markdown(report: Report) -> str:
 
 def progress_line(row: Row, contender: str) -> str:
     result, speedup = row.result(contender), row.speedup(contender)
-    outcome = f"{speedup:.2f}x stock" if speedup else f"{row.variants} variants"
-    if not speedup and row.variants is None:
+    if result.failure:
+        outcome = result.failure
+    elif speedup:
+        outcome = f"{speedup:.2f}x stock"
+    elif row.variants is not None:
+        outcome = f"{row.variants} variants"
+    elif row.repeat_us is not None:
+        outcome = _number(row.new_shape_extra_us(), "+.2f", " µs for a new shape")
+    else:
         outcome = _number(result.us, ".1f", " µs")
-    return f"{row.name} {contender}: {result.failure or outcome}"
+    return printable(f"{row.name} {contender}: {outcome}")
 
 
 def _heading(kind: str) -> str:
@@ -61,8 +84,8 @@ def _heading(kind: str) -> str:
 
 
 def _columns(report: Report, rows: Sequence[Row]) -> dict[str, list[str]]:
-    """Each heading and its cells, less the columns that are empty in this set."""
-    table = [_cells(report, row) for row in rows]
+    """Each heading and its cells, less the columns that are empty in this table."""
+    table = [_host_cells(row) if row.table == CHANGING_HOST else _cells(report, row) for row in rows]
     columns = {name: [cells[name] for cells in table] for name in table[0]}
     return {name: cells for name, cells in columns.items() if name == "workload" or any(cells)}
 
@@ -75,6 +98,8 @@ def _cells(report: Report, row: Row) -> dict[str, str]:
         **{contender: _time(row, contender) for contender in (STOCK, *report.peers, GEMS)},
         "speed-up": _number(row.speedup(GEMS), ".2f", "x"),
         "margin": _number(ours.margin, ".1%"),
+        "rounds": _span(ours.round_speedups),
+        "stock drift": _number(ours.stock_drift and ours.stock_drift - 1, "+.1%"),
         "stock busy": _number(busy.stock_us and busy.stock_us / 1e3, ".2f"),
         "gems busy": _number(busy.us and busy.us / 1e3, ".2f"),
         "busy speed-up": _number(row.speedup(PROFILER), ".2f", "x"),
@@ -87,6 +112,22 @@ def _cells(report: Report, row: Row) -> dict[str, str]:
     }
 
 
+def _host_cells(row: Row) -> dict[str, str]:
+    ours = row.result(GEMS)
+    return {
+        "workload": row.name,
+        "repeated": _number(row.repeat_us, ".2f"),
+        "new": _time(row, GEMS) if ours.failure else _number(ours.us, ".2f"),
+        "extra": _number(row.new_shape_extra_us(), "+.2f"),
+        "margin": _number(ours.us and ours.margin and ours.us * ours.margin, ".2f"),
+        "kernel": ", ".join(row.kernels),
+    }
+
+
+def _span(speedups: Sequence[float] | None) -> str:
+    return f"{min(speedups):.2f}-{max(speedups):.2f}x" if speedups else ""
+
+
 def _time(row: Row, contender: str) -> str:
     result, stock_us = row.result(contender), row.result(STOCK).us
     if result.failure:
@@ -95,7 +136,7 @@ def _time(row: Row, contender: str) -> str:
         return ""
     # A peer's host times come from another process, so they are shown on the scale of this row's stock.
     us = result.us * stock_us / result.stock_us if stock_us and result.stock_us else result.us
-    return f"{us / 1e3:.2f}" if row.set == "models" else f"{us:.1f}"
+    return f"{us / 1e3:.2f}" if row.table in _IN_MILLISECONDS else f"{us:.1f}"
 
 
 def _number(value: float | None, spec: str, unit: str = "") -> str:

@@ -130,6 +130,13 @@ class Device:
         self._module.synchronize()
         return result, perf_counter() - started
 
+    def host_us(self, run: Run) -> float:
+        """The time until `run` returns, on an idle device. Its launches are queued, and not waited for."""
+        self._module.synchronize()
+        started = perf_counter()
+        run()
+        return (perf_counter() - started) * 1e6
+
     def extra_bytes(self, run: Run) -> int:
         """The most memory that a call holds beyond its inputs and what it returns."""
         gc.collect()  # Earlier tensors that were freed during the call would count as its scratch.

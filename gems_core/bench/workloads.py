@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from gems_core.bench import sets
+from gems_core.bench.changing import CHANGING
 from gems_core.bench.drawn import RANDOM
 from gems_core.bench.models import MODELS
 from gems_core.errors import ConfigError
@@ -23,6 +24,7 @@ SETS: dict[str, Mapping[str, Callable[..., Any]]] = {
     "tiny": sets.TINY,
     "large": sets.LARGE,
     "models": MODELS,
+    "changing": CHANGING,
     "variants": sets.SWEEPS,
 }
 DEFAULT_SETS = ("core", "family", "odd", "tiny")
@@ -77,6 +79,6 @@ def seeded(make: Callable[[], T], device: str) -> T:
 
 
 def build(name: str, device: str, *size: int) -> Any:
-    """A workload's `Call`, or a model's `Step`. A large one takes its scale, a sweep its length."""
+    """A workload, such as a `BenchCall` or a `Step`. A large one takes its scale, a sweep its length."""
     make = SETS[set_of(name)][name]
     return seeded(lambda: make(*size), device)

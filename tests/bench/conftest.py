@@ -1,9 +1,5 @@
-"""A make-believe accelerator: CPU tensors, the interpreter's kernels and simulated clocks.
+"""A make-believe accelerator: CPU tensors, the interpreter's kernels and simulated clocks."""
 
-Run as a script, this file is a bench worker on that accelerator.
-"""
-
-import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -14,7 +10,7 @@ from torch.autograd.profiler_util import Interval
 from torch.profiler import DeviceType
 from typer.testing import CliRunner
 
-from gems_core.bench import calls, measure, runner, timing, worker, workloads
+from gems_core.bench import calls, changing, measure, measure_changing, runner, timing, workloads
 from gems_core.bench.models import training_step
 from gems_core.cli.bench import bench
 
@@ -84,6 +80,24 @@ def small_model():
     return training_step(layer, lambda: layer(x).roll(1, 0) * x)
 
 
+def small_step():
+    layer = torch.nn.Linear(4, 4)
+    return changing._training(layer, lambda x: (layer(x).roll(1, 0) * x).sum(), SMALL_CALL.draw)
+
+
+SMALL_CALL = changing.ChangingCall(
+    lambda x: x.flip(0), lambda random: (calls.values(random.randint(2, 9), 4),)
+)
+FEW_CHANGING_ROUNDS = {
+    "WARM_UP_INPUTS": 3,
+    "ROUNDS": 3,
+    "ROUND_INPUTS": 2,
+    "CHECKED_CALLS": 2,
+    "CHECKED_STEPS": 2,
+    "HOST_WARM_UP_SHAPES": 2,
+    "HOST_ROUNDS": 3,
+    "HOST_ROUND_CALLS": 2,
+}
 SMALL_SETS = {
     "variants": {"roll/lengths": workloads.SETS["variants"]["roll/lengths"]},
     "core": {
@@ -94,6 +108,11 @@ SMALL_SETS = {
     "tiny": {"roll/tiny": workloads.SETS["tiny"]["roll/tiny"]},
     "large": {"roll/small_x10": lambda scale: calls.unary(lambda x: x.roll(1), calls.values(scale, 8))},
     "models": {"model/small": small_model},
+    "changing": {
+        "call/small": lambda: SMALL_CALL,
+        "host/index_add": changing.CHANGING["host/index_add"],
+        "step/small": small_step,
+    },
 }
 
 
@@ -112,6 +131,17 @@ def install_small_sets(patch):
     patch.setattr(measure, "SWEEP_LENGTHS", 5)
     patch.setattr(measure, "ROUNDS", {"tiny": (2, 0.01), "models": (2, 0.01)})
     patch.setattr(timing, "REPEATS", 2)
+    patch.setattr(changing, "HOST_LENGTHS", range(9, 24))
+    for name, value in FEW_CHANGING_ROUNDS.items():
+        patch.setattr(measure_changing, name, value)
+
+
+def make_handler(subject):
+    """Run in a worker, this gives it the same accelerator and workloads."""
+    patch = pytest.MonkeyPatch()
+    install_accelerator(patch)
+    install_small_sets(patch)
+    return runner.make_handler(subject)
 
 
 @pytest.fixture
@@ -120,7 +150,7 @@ def accelerator(monkeypatch):
 
 
 @pytest.fixture
-def bench_machine(accelerator, monkeypatch):
+def bench_machine(accelerator, monkeypatch, request):
     """Lets `gems bench` take the interpreter for real hardware, and gives it small workloads."""
     install_small_sets(monkeypatch)
     target = SimpleNamespace(
@@ -131,7 +161,8 @@ def bench_machine(accelerator, monkeypatch):
         version="1.0",
     )
     monkeypatch.setattr(runner, "resolve", lambda **_: target)
-    monkeypatch.setattr(worker, "COMMAND", (sys.executable, __file__))
+    monkeypatch.setattr(runner, "make_handler", make_handler)
+    monkeypatch.syspath_prepend(request.config.rootpath)
     return accelerator
 
 
@@ -141,10 +172,3 @@ def gems_bench():
     app = typer.Typer()
     app.command()(bench)
     return lambda *args: CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
-
-
-if __name__ == "__main__":
-    with pytest.MonkeyPatch.context() as patches:
-        install_accelerator(patches)
-        install_small_sets(patches)
-        worker.serve()

@@ -1,9 +1,11 @@
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from gems_core.bench.report import Report, Result, Row, load
+from gems_core.bench.tables import progress_line
 from gems_core.errors import ConfigError
 
 
@@ -62,6 +64,48 @@ def test_markdown_and_charts_keep_text_as_text(stored, gems_bench, tmp_path):
     assert "any/columns_bool (failed)" in (tmp_path / "a.SVG").read_text()
 
 
+@pytest.mark.parametrize(
+    ("character", "shown"),
+    [("\x1b", r"\x1b"), ("\x00", r"\x00"), ("\r", r"\r"), ("\x9b", r"\x9b"), ("\ud800", r"\ud800")],
+    ids=["escape", "null", "return", "csi", "surrogate"],
+)
+def test_unprintable_text_is_shown_as_escapes_and_stored_whole(gems_bench, tmp_path, character, shown):
+    odd = f"é{character}[2J"
+    rows = [
+        Row(odd, odd, {"stock": Result(2), "gems": Result(1), odd: Result(failure=odd)}, 8, 1, [odd], [odd])
+    ]
+    report = Report(odd, odd, odd, odd, {odd: odd}, [odd], rows)
+    stored, again, page, chart = (tmp_path / name for name in ("a.json", "b.json", "a.md", "a.svg"))
+    stored.write_text(report.to_json())
+    printed = gems_bench("--from", stored, "--output", again, "--markdown", page, "--chart", chart).stdout
+    stored.write_text(report.to_json().replace('"results": {', '"results": {"x\\u001b": 0,'))
+    with pytest.raises(ConfigError, match=r"x\\x1b cannot be 0"):
+        load(stored)
+
+    for text in (
+        printed,
+        page.read_bytes().decode(),
+        chart.read_bytes().decode(),
+        progress_line(rows[0], odd),
+    ):
+        assert character not in text and shown in text and "é" in text
+    assert ElementTree.parse(chart).getroot().tag.endswith("svg")
+    assert load(again) == report
+
+
+def test_a_report_of_format_version_1_loads_and_renders_whole(gems_bench, tmp_path):
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+    stored, page = Path(__file__).with_name("version_1.json"), tmp_path / "a.md"
+    result = gems_bench("--from", stored, "--json", "--markdown", page, "--chart", tmp_path / "a.svg")
+    assert holds(json.loads(result.stdout), json.loads(stored.read_text()))
+    assert page.read_bytes() == stored.with_suffix(".md").read_bytes()
+    assert "model/gpt2_beam_search" in (tmp_path / "a.svg").read_text()
+
+
 def test_a_stored_report_can_be_filtered(stored, gems_bench, tmp_path):
     text = gems_bench("--from", stored, "--set", "models", "--chart", tmp_path / "a.png").stdout
     assert "gat_train" in text and "roll" not in text
@@ -75,6 +119,7 @@ def test_a_stored_report_can_be_filtered(stored, gems_bench, tmp_path):
         ('"gems-bench"', '"other"', "format is not 'gems-bench'"),
         ('"us": 80', '"us": "80"', "us cannot be '80'"),
         ('"us": 80', '"us": -1', "us cannot be -1"),
+        ('"us": 80', f'"us": {10**400}', "us cannot be 1000"),
         ('"backend"', '"other"', "backend"),
         ("}", "", "Expecting"),
     ],

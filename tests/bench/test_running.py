@@ -1,5 +1,5 @@
 import json
-import sys
+import os
 from functools import partial
 
 import pytest
@@ -7,15 +7,16 @@ import torch
 
 import gems_core as gems
 from gems_core import runtime
-from gems_core.bench import calls, peers, runner, worker, workloads
-from gems_core.bench.measure import Subject, measure
+from gems_core.bench import calls, peers, runner, workloads
+from gems_core.bench.measure import measure
 from gems_core.bench.models import Step
 from gems_core.bench.report import load
 from gems_core.bench.sets import SWEEPS
+from gems_core.bench.subject import BenchSubject
 from gems_core.bench.timing import Device
 from gems_core.errors import BackendError, ConfigError
 
-SUBJECT = Subject("interpreter", "cpu", "always")
+SUBJECT = BenchSubject("interpreter", "cpu", "always")
 
 FAKE_FLAG_GEMS = """
 import contextlib, os, torch
@@ -34,12 +35,12 @@ def rows_of(result):
 
 
 def test_every_kind_of_row_is_measured_without_a_subprocess(bench_machine, gems_bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "COMMAND", None)
+    monkeypatch.setattr("gems_core.workers._Worker", None)
     result = gems_bench("--set", "all", "--peers", "None", "--output", tmp_path / "a.json")
     rows = {row.name: row for row in load(tmp_path / "a.json").rows}
 
     assert result.exit_code == 0, result.output
-    assert "[7/8] model/small gems: 1.00x stock" in result.stderr
+    assert "[7/11] model/small gems: 1.00x stock" in result.stderr
     assert all(row.kernels and not row.declined for row in rows.values())
     assert rows["roll/small"].floor_us == rows["roll/small"].results["gems"].us == pytest.approx(100)
     assert rows["roll/small"].floor_bytes == 2 * 36 * 4
@@ -76,7 +77,7 @@ def test_a_sweep_counts_its_own_variants_even_if_compiled_before(bench_machine, 
         runtime.compiled_kernels.add("odd" if len(x) % 2 else "even")
         return x.roll(1)
 
-    monkeypatch.setitem(SWEEPS, "roll/lengths", lambda n: calls.Call(roll, (calls.values(n),), 8 * n))
+    monkeypatch.setitem(SWEEPS, "roll/lengths", lambda n: calls.BenchCall(roll, (calls.values(n),), 8 * n))
     assert measure("roll/lengths", "gems", SUBJECT, Device("cpu")).variants == 2
     assert runtime.compiled_variants() == 3
 
@@ -112,15 +113,15 @@ def test_a_peers_crash_costs_one_workload(bench_machine, gems_bench, tmp_path, m
     crashed, fine = (row["results"]["flaggems"] for row in rows_of(result).values())
 
     assert result.exit_code == 0
-    assert crashed["failure"] == "crash: the process ended with status 7"
+    assert crashed["failure"] == "the worker process crashed: exit status 7"
     assert fine["us"] == pytest.approx(100)
 
 
-def test_a_hung_worker_is_given_up(monkeypatch):
-    monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-c", "input(); input()"))
-    monkeypatch.setattr(worker, "TIMEOUT_S", 0.05)
-    row = worker.Worker(SUBJECT).measure("roll/tiny", "flaggems")
-    assert row.result("flaggems").failure.startswith("timeout")
+def test_a_worker_that_cannot_start_costs_the_peers_rows_alone(bench_machine, gems_bench, monkeypatch):
+    monkeypatch.setattr(runner, "partial", lambda *args: partial(os._exit, 3))
+    (row,) = rows_of(gems_bench("flip/small", "--peers", "torch.compile", "--json")).values()
+    assert row["results"]["torch.compile"]["failure"].endswith("exit status 3 while starting")
+    assert row["results"]["gems"]["us"]
 
 
 @pytest.mark.parametrize("name", ["index_reduce/small", "roll/tiny"])

@@ -20,7 +20,7 @@ def test_selection_takes_globs_substrings_and_any_case():
         "roll/flat_f32",
         "any/tiny",
     ]
-    assert select(patterns=["GAT_"]) == ["model/gat_train"]
+    assert select(patterns=["GAT_"]) == ["model/gat_train", "step/gat_50k"]
     assert select([""], [" "]) == select(workloads.DEFAULT_SETS)
 
 

@@ -1,0 +1,157 @@
+"""Checking and timing the `changing` set, in which gems must not see an input before it is timed on it."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from random import Random
+
+import torch
+
+import gems_core as gems
+from gems_core.bench import changing, workloads
+from gems_core.bench.changing import ChangingCall, ChangingStep, Inputs, ShapeFamily
+from gems_core.bench.oracle import Oracle, check_step
+from gems_core.bench.report import GEMS, STOCK, Result, Row
+from gems_core.bench.subject import BenchSubject
+from gems_core.bench.timing import Device, Scope
+from gems_core.errors import GemsError
+from gems_core.planning import recording
+
+WARM_UP_INPUTS = 60
+ROUNDS = 5
+ROUND_INPUTS = 20
+# The first of a family is planned and later ones take a shorter way, so several inputs are checked.
+CHECKED_CALLS = 12
+CHECKED_STEPS = 4
+
+HOST_WARM_UP_SHAPES = 256
+HOST_ROUNDS = 41
+# Their launches must fit in the device's queue, or the host would wait for it.
+HOST_ROUND_CALLS = 64
+
+
+def measure_changing(row: Row, subject: BenchSubject, device: Device) -> None:
+    device.release_memory()
+    work = workloads.build(row.name, device.type)
+    if isinstance(work, ShapeFamily):
+        _new_against_repeated(row, work, partial(subject.scope, "always"), device)
+    else:
+        _against_stock(row, work, subject.scope, device)
+
+
+def _against_stock(row: Row, work: ChangingCall | ChangingStep, scope: Scope, device: Device) -> None:
+    random, result = Random(0), row.results[GEMS]
+    with torch.device(device.type):
+        warm_up = [work.draw(random) for _ in range(WARM_UP_INPUTS)]
+        rounds = [[work.draw(random) for _ in range(ROUND_INPUTS)] for _ in range(ROUNDS)]
+    if isinstance(work, ChangingCall):
+        _check_calls(work, warm_up[:CHECKED_CALLS], scope)
+    else:
+        result.deviation = _check_steps(work, warm_up[:CHECKED_STEPS], scope)
+
+    def time_rounds() -> list[float]:
+        return [device.wall_s(partial(_run_each, work.run, batch))[1] * 1e6 / len(batch) for batch in rounds]
+
+    # The allocator and the device's libraries pay for each new size here, and not in stock's first rounds.
+    for batch in (warm_up, *rounds):
+        _run_each(work.run, batch)
+    before = time_rounds()
+    with scope():
+        _run_each(work.run, warm_up)
+        with_gems = time_rounds()
+    after = time_rounds()
+
+    stock = [statistics.fmean(pair) for pair in zip(before, after, strict=True)]
+    result.round_speedups = [stock_us / us for stock_us, us in zip(stock, with_gems, strict=True)]
+    result.stock_us = statistics.median(stock)
+    result.us = result.stock_us / statistics.median(result.round_speedups)
+    result.margin = 2 * statistics.stdev(map(math.log, result.round_speedups)) / math.sqrt(len(rounds))
+    result.stock_drift = statistics.median(late / early for early, late in zip(before, after, strict=True))
+    row.results[STOCK] = Result(result.stock_us)
+    if isinstance(work, ChangingCall):
+        row.note_calls(_recorded(work.run, [inputs for batch in rounds for inputs in batch], scope))
+    else:
+        # A step makes thousands of small calls, which stock is meant to take.
+        calls = _recorded(work.run, rounds[0], scope)
+        row.note_calls([call for call in calls if call.outcome in ("served", "cannot")])
+
+
+def _new_against_repeated(row: Row, family: ShapeFamily, scope: Scope, device: Device) -> None:
+    """Each round times the host on lengths that gems has never seen, and on one that it has, in turn."""
+    *shorter, longest = changing.HOST_LENGTHS
+    unseen = iter(Random(0).sample(shorter, HOST_WARM_UP_SHAPES + HOST_ROUNDS * (HOST_ROUND_CALLS + 1)))
+    run = family.call.run
+
+    def new_shapes(count: int) -> list[Inputs]:
+        return [family.inputs(next(unseen)) for _ in range(count)]
+
+    def host_us(batch: Sequence[Inputs]) -> float:
+        return device.host_us(partial(_run_each, run, batch)) / len(batch)
+
+    # Once the allocator has served the longest, it needs no more memory from the driver.
+    warm_up = [family.inputs(longest), *new_shapes(HOST_WARM_UP_SHAPES)]
+    _check_calls(family.call, warm_up[:CHECKED_CALLS], scope)
+    repeats, extras = [], []
+    with scope():
+        _run_each(run, warm_up)
+        for number in range(HOST_ROUNDS):
+            # Each repeat has tensors of its own, so that the two batches differ in their shapes alone.
+            length = next(unseen)
+            seen, *repeated = (family.inputs(length) for _ in range(1 + HOST_ROUND_CALLS))
+            new = new_shapes(HOST_ROUND_CALLS)
+            run(*seen)
+            if number % 2:
+                new_us, repeat_us = host_us(new), host_us(repeated)
+            else:
+                repeat_us, new_us = host_us(repeated), host_us(new)
+            repeats.append(repeat_us)
+            extras.append(new_us - repeat_us)
+    row.note_calls(_recorded(run, new, scope))
+    if row.declined or not row.kernels:
+        raise GemsError("this row times served calls, and stock PyTorch ran instead")
+    row.repeat_us = statistics.median(repeats)
+    us = row.repeat_us + statistics.median(extras)
+    row.results[GEMS] = Result(us, margin=_margin_of_median(extras) / us)
+
+
+def _margin_of_median(values: Sequence[float]) -> float:
+    """Two standard errors, from the quartiles, which a few rounds on a busy host do not move."""
+    low, _, high = statistics.quantiles(values)
+    deviation = (high - low) / (2 * statistics.NormalDist().inv_cdf(0.75))
+    return 2 * deviation * math.sqrt(math.pi / 2 / len(values))
+
+
+def _run_each(run: Callable[..., object], batch: Sequence[Inputs]) -> None:
+    for inputs in batch:
+        run(*inputs)
+
+
+def _recorded(run: Callable[..., object], batch: Sequence[Inputs], scope: Scope) -> list[recording.Call]:
+    """Recording takes every call through Python, so it has a pass of its own."""
+    with scope(), gems.record() as log:
+        _run_each(run, batch)
+    return log.calls
+
+
+def _check_calls(work: ChangingCall, batch: Sequence[Inputs], scope: Scope) -> None:
+    calls = [work.bind(inputs) for inputs in batch]
+    oracles = [Oracle(call) for call in calls]
+    outputs = []
+    with scope():
+        for call, oracle in zip(calls, oracles, strict=True):
+            oracle.prepare()
+            output = call.run()
+            # The calls of a family share their memory.
+            outputs.append(output.clone() if work.adds_in_place else output)
+    for oracle, output in zip(oracles, outputs, strict=True):
+        oracle.check(output)
+
+
+def _check_steps(work: ChangingStep, batch: Sequence[Inputs], scope: Scope) -> float:
+    expected = [work.outcome(inputs) for inputs in batch]
+    with scope():
+        outcomes = [work.outcome(inputs) for inputs in batch]
+    return max(map(check_step, outcomes, expected))
