@@ -1,8 +1,10 @@
 """Stored files: no reader ever sees a part of one, and each names its format and version."""
 
 import contextlib
+import itertools
 import json
 import os
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,23 +23,46 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(cache))
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+def make_private_folder(path: Path) -> None:
+    """Make `path` and its missing parents so that only this user can write to them, whatever the umask."""
+    for folder in reversed([path, *itertools.takewhile(lambda parent: not parent.exists(), path.parents)]):
+        folder.mkdir(mode=0o755, exist_ok=True)
+
+
+def _behind_links(path: Path) -> Path:
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """A file that exists keeps its mode, owner and symlinks. A new one gets `mode`, less the umask."""
+    target = _behind_links(path)
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        require_writable(path)
+        old = target.stat() if target.exists() else None
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode), "wb") as file:
+            file.write(content)
+        if old:
+            for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+                with contextlib.suppress(OSError):  # Only root may give a file away.
+                    os.chown(draft, *owner)
+            draft.chmod(stat.S_IMODE(old.st_mode))
+        draft.replace(target)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise ConfigError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def require_writable(path: Path) -> None:
     """Refuse, before minutes of work, a file that could not be written."""
-    if path.exists() and not path.is_file():
+    target = _behind_links(path)
+    if os.path.lexists(target) and not target.is_file():
         raise ConfigError(f"cannot write {path}: it is not a regular file")
-    if not path.parent.is_dir():
-        raise ConfigError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path.parent, os.W_OK):
+    if not os.path.isdir(target.parent):
+        raise ConfigError(f"cannot write {path}: there is no folder {target.parent}")
+    if not os.access(target.parent, os.W_OK):
         raise ConfigError(f"cannot write {path}: its folder is read-only")
 
 
@@ -46,8 +71,9 @@ def locked(path: Path) -> Iterator[None]:
     """Keep other processes and threads out while this one reads `path` and writes it back."""
     from filelock import FileLock  # It imports asyncio, which a program that only reads never needs.
 
+    target = _behind_links(path)
     try:
-        with FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_WAIT_S):
+        with FileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_WAIT_S):
             yield
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror or error}") from error
@@ -74,3 +100,10 @@ def read_versioned(path: Path, kind: str, version: int, parse: Callable[[dict[st
         raise ConfigError(f"cannot read {path}: it is damaged ({error})") from error
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
+
+
+def update_versioned(path: Path, kind: str, version: int, fields: dict[str, Any]) -> None:
+    """Set `fields` in such a file and keep its others. Hold its lock. Only its owner can write a new one."""
+    stored = read_versioned(path, kind, version, dict) if path.exists() and path.stat().st_size else {}
+    data = {"format": kind, "version": version, **stored, **fields}
+    write_atomically(path, json.dumps(data, indent=1, sort_keys=True).encode() + b"\n", mode=0o644)

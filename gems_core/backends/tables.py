@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import functools
-import json
 import os
 import re
 import warnings
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 from gems_core.backends.discovery import plugins
 from gems_core.caller import caller
 from gems_core.errors import ConfigError, GemsWarning
-from gems_core.files import cache_folder, locked, read_versioned, write_atomically
+from gems_core.files import cache_folder, locked, read_versioned, update_versioned
 from gems_core.plugin import Backend
 
 T = TypeVar("T")
@@ -104,11 +103,19 @@ def read(path: Path, device: str) -> Table:
             raise ValueError(f"it is for the device {data['device']!r}, not {device!r}")
         _require_nested("configs", data["configs"], 3, SETTING_TYPES)
         _require_nested("stock_wins", data["stock_wins"], 2, (bool,))
-        _require_nested("stock_wins_below", data["stock_wins_below"], 1, (int,))
+        _require_nested("stock_wins_below", data["stock_wins_below"], 1, (int, float))
+        sizes = {name: _whole(name, size) for name, size in data["stock_wins_below"].items()}
         stock_wins = {kind: _by_operator(entries) for kind, entries in data["stock_wins"].items()}
-        return Table(data["configs"], stock_wins, _by_operator(data["stock_wins_below"]))
+        return Table(data["configs"], stock_wins, _by_operator(sizes))
 
     return read_versioned(path, FORMAT, VERSION, parse) if os.path.exists(path) else Table()
+
+
+def _whole(name: str, size: float) -> int:
+    """JSON has one kind of number, so a tool may well write 65536 as 65536.0."""
+    if size % 1:
+        raise ValueError(f"{name!r} cannot be {size!r}, which is not a whole number")
+    return int(size)
 
 
 def _by_operator(entries: dict[str, T]) -> dict[str, T]:
@@ -126,10 +133,4 @@ def _require_nested(name: str, value: object, depth: int, leaves: tuple[type, ..
 def add(path: Path, device: str, entries: Table) -> None:
     """Put `entries` in the table in `path`. A file that cannot be read is refused and left as it is."""
     with locked(path):
-        data = {
-            "format": FORMAT,
-            "version": VERSION,
-            "device": device,
-            **asdict(read(path, device) | entries),
-        }
-        write_atomically(path, json.dumps(data, indent=1, sort_keys=True).encode() + b"\n")
+        update_versioned(path, FORMAT, VERSION, {"device": device, **asdict(read(path, device) | entries)})

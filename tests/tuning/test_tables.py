@@ -1,5 +1,7 @@
+import json
 import multiprocessing
 import shutil
+import stat
 import warnings
 from pathlib import Path
 
@@ -100,6 +102,8 @@ def test_an_entry_that_does_not_compile_gives_way_to_the_defaults(acme, shipped)
         ("gems-tuning", "other", "format"),
         ("Acme 100", "Acme 200", "Acme 200"),
         ('"flip": 20', '"flip": "20"', "'flip' cannot be"),
+        ('"flip": 20', '"flip": 20.5', "not a whole number"),
+        ('"flip": 20', '"flip": Infinity', "not a whole number"),
         ('{"warps": 2}', "[2]", "'acme.scatter' cannot be"),
         ('"stock_wins":', '"other":', "no 'stock_wins'"),
     ],
@@ -117,6 +121,26 @@ def test_a_bad_table_warns_once_and_is_left_alone(
         with pytest.raises(ConfigError, match=own_table.name):
             write()
     assert own_table.read_text() == content
+
+
+@pytest.mark.parametrize("size", ["65536.0", "6.5536e4"])
+def test_a_whole_number_may_be_written_as_a_float(acme, shipped, size):
+    shipped.write_text(shipped.read_text().replace('"flip": 20', f'"flip": {size}'))
+    assert repr(tables.read(shipped, DEVICE).stock_wins_below["flip"]) == "65536"
+    assert acme.settings_of(lambda: X.flip(1)) is None
+
+
+def test_rewriting_a_table_keeps_its_symlink_its_mode_and_keys_that_gems_does_not_know(
+    own_table, store, tmp_path
+):
+    kept = tmp_path / "kept.json"
+    kept.write_text(json.dumps({**json.loads(VERSION_1.read_text()), "notes": {"by": "me"}}))
+    kept.chmod(0o600)
+    own_table.symlink_to(kept)
+    store(stock_wins_below={"any": 7})
+    assert own_table.is_symlink() and stat.S_IMODE(kept.stat().st_mode) == 0o600
+    assert json.loads(kept.read_text())["notes"] == {"by": "me"}
+    assert tables.read(kept, DEVICE) == tables.read(VERSION_1, DEVICE) | Table(stock_wins_below={"any": 7})
 
 
 def test_operators_in_a_table_ignore_case_and_spaces(acme, shipped):
@@ -149,7 +173,8 @@ def _add_many(path, writer):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_many_writers_lose_no_entry(tmp_path):
     path, context = tmp_path / "table.json", multiprocessing.get_context("fork")
-    writers = [context.Process(target=_add_many, args=(path, writer)) for writer in range(4)]
+    (link := tmp_path / "link.json").symlink_to(path)
+    writers = [context.Process(target=_add_many, args=((path, link)[n % 2], n)) for n in range(4)]
     for writer in writers:
         writer.start()
     for writer in writers:
