@@ -83,10 +83,9 @@ class Plugins:
         for entry in sorted(
             importlib_metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name
         ):
-            distribution, version = (
-                (entry.dist.name, entry.dist.version) if entry.dist else ("unknown", "unknown")
-            )
+            distribution, version = entry.value, "unknown"
             try:
+                distribution, version = _distribution_of(entry)
                 self.add(entry.load(), entry.name, distribution, version)
             except PLUGIN_ERRORS as error:
                 fault = ("" if isinstance(error, BackendError) else "it failed to load: ") + describe(error)
@@ -119,6 +118,15 @@ class Plugins:
             owners = " and ".join(plugin.distribution for plugin in (first, *others))
             raise BackendError(f"the name {name!r} is claimed by {owners}; uninstall one of them")
         return first
+
+
+def _distribution_of(entry: importlib_metadata.EntryPoint) -> tuple[str, str]:
+    """The name and version of what installed `entry`."""
+    # What missing metadata gives, an error or None, depends on the version of importlib-metadata.
+    with contextlib.suppress(*PLUGIN_ERRORS):
+        if entry.dist and entry.dist.metadata.get("Name") and entry.dist.metadata.get("Version"):
+            return entry.dist.name, entry.dist.version
+    raise BackendError("its dist-info has no METADATA with a name and a version; reinstall it")
 
 
 def _require_api(supported: object) -> None:

@@ -9,6 +9,7 @@ from string import Template
 
 import importlib_metadata
 
+from gems_core.backends.discovery import plugins
 from gems_core.errors import ConfigError
 
 MAX_NAME_LENGTH = 40
@@ -58,4 +59,10 @@ def _backend_name(typed: str) -> str:
         )
     if name in _RESERVED:
         raise ConfigError(f"{typed!r} cannot name a plugin: gems reserves {', '.join(_RESERVED)}")
+    for plugin in plugins().found:
+        if name in (plugin.name, plugin.distribution.lower().replace("-", "_").removeprefix("gems_")):
+            raise ConfigError(
+                f"{typed!r} cannot name a plugin: {plugin.distribution} is installed and has that name. "
+                "Choose another; a plugin of any name can add kernels to an installed backend"
+            )
     return name

@@ -5,6 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from gems_core.backends.discovery import plugins
 from gems_core.cli import info as command
 from gems_core.cli.app import app
 
@@ -40,3 +41,20 @@ def test_two_suppliers_of_triton_are_pointed_out(monkeypatch):
         command.importlib_metadata, "packages_distributions", lambda: {"triton": ["torch", "numpy"]}
     )
     assert "they overwrite each other" in info().stdout
+
+
+@pytest.mark.parametrize("metadata", [None, b"", b"\xff\xfe", b"Name: gems-acme\n"])
+def test_a_plugin_without_its_metadata_is_skipped_and_stops_nothing_else(tmp_path, monkeypatch, metadata):
+    (folder := tmp_path / "gems_acme-1.0.dist-info").mkdir()
+    (folder / "entry_points.txt").write_text("[gems.backends]\nacme = gems_acme\n")
+    if metadata is not None:
+        (folder / "METADATA").write_bytes(metadata)
+    monkeypatch.syspath_prepend(tmp_path)
+    plugins.cache_clear()
+    try:
+        report = json.loads(info("--json", GEMS_BACKEND="interpreter").stdout)
+    finally:
+        plugins.cache_clear()
+    (entry,) = (entry for entry in report["plugins"] if entry["name"] == "acme")
+    assert report["selected"] == "interpreter"
+    assert not entry["usable"] and "no METADATA" in entry["reason"]

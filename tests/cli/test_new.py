@@ -35,6 +35,8 @@ def test_the_name_is_taken_as_people_type_it(new, tmp_path, typed):
             for name in ("", "3d", "my-chip", "a b", "../up", 'a"b', "acme_", "é")
         ),
         *((name, "reserves") for name in ("auto", "Interpreter", "gems-core")),
+        *((name, "gems-cuda is installed") for name in ("cuda", " Gems-CUDA")),
+        ("swiglu", "gems-swiglu is installed"),
         ("a" * 41, "40 characters at most"),
     ],
 )
