@@ -56,7 +56,6 @@ def test_only_workloads_with_an_index_entry_for_each_element_access_elements():
         "gather/middle_dim_f16",
         "gather/narrowed_f32",
         "index_select/columns_f16",
-        "scatter/unsort_mask_bool",
     }
 
 

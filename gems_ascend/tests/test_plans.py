@@ -155,14 +155,15 @@ def test_a_flip_of_rows_whose_reversed_stride_is_the_least_int32(columns, dims):
 @pytest.mark.parametrize("block", [32, 2048])
 def test_every_kernel_is_right_at_the_ends_of_its_block_range(block):
     values, index = torch.arange(5.0 * (block + 50)).reshape(5, -1), torch.tensor([4, 0, 4, 2, 1])
+    whole = values.int()
     entries = values.long() * 7 % 5
     calls = {
         "ascend.copy": (torch.roll, values, 40, 1),
         "ascend.truth": (torch.all, values, 1),
         "ascend.gather_rows": (torch.index_select, values, 0, index),
         "ascend.gather_collapsed": (torch.gather, values, 0, entries),
-        "ascend.copy+ascend.scatter_rows": (torch.index_add, values, 0, index, values),
-        "ascend.copy+ascend.scatter_elements": (torch.scatter_add, values, 0, entries, values),
+        "ascend.copy+ascend.scatter_rows": (torch.index_add, whole, 0, index, whole),
+        "ascend.copy+ascend.scatter_elements": (torch.scatter_add, whole, 0, entries, whole),
         "ascend.copy+ascend.scatter_sorted": (torch.index_reduce, values, 0, index, values, "amin"),
     }
     for kernel, (function, *args) in calls.items():
@@ -206,8 +207,8 @@ def test_a_gather_clamps_an_index_out_of_range(row, kernel):
 @pytest.mark.parametrize(
     ("row", "dtype", "kernel"),
     [
-        ((), torch.float32, "ascend.scatter_elements"),
-        ((4,), torch.float32, "ascend.scatter_rows"),
+        ((), torch.int32, "ascend.scatter_elements"),
+        ((4,), torch.int32, "ascend.scatter_rows"),
         ((), torch.float16, "ascend.scatter_sorted"),
         ((4,), torch.float16, "ascend.scatter_sorted"),
     ],

@@ -15,7 +15,8 @@ _NATIVE = frozenset(
     [(operation, dtype) for operation in ("add", "max", "min") for dtype in _INTEGERS]
     + [("add", torch.float32), ("add", torch.float64)]
 )
-_PLAIN = Hardware(name="interpreter", compute_units=2, max_programs=8)
+# Programs run one after another here, so even a kernel that would race on a device repeats its result.
+_PLAIN = Hardware(name="interpreter", compute_units=2, max_programs=8, stock_scatter_races=lambda _: True)
 _HARDWARE = replace(_PLAIN, dtypes=_PLAIN.dtypes | {torch.float64}, atomics=_NATIVE | _CAS)
 
 

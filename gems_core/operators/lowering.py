@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -121,6 +121,8 @@ class Lowering:
     device_type: str
     deterministic: bool
     operands: list[Operand]
+    stock_scatter_races: Callable[..., bool] | None = None
+    """As `Hardware` has it."""
     allocations: list[Allocation] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     index_ranges: list[IndexRange] = field(default_factory=list)

@@ -131,7 +131,7 @@ def index_put(
     source = _constant(call, values, base.dtype).broadcast_to(replaced(base.shape, axis, index.shape))
     call.follow(index, base.shape[axis], wrap_negative=True)
     index, source = _flattened(call, index, 0, index.rank), _flattened(call, source, axis, index.rank)
-    update = Update("sum" if accumulate else "assign", wrap_negative=True)
+    update = Update("sum" if accumulate else "assign", wrap_negative=True, repeats=accumulate)
     out = _destination(call, base, out, preserved(base))
     apply_update(call, out, axis, _spread(index, source.shape, axis), source, update)
     return out

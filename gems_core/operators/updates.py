@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +14,8 @@ from gems_core.problems.scatter import Reduction, accumulator_for
 
 _NUMBERS = (*WORDS.values(), torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ON_BOOLS: dict[Reduction, Reduction] = {"sum": "amax", "amax": "amax", "prod": "amin", "amin": "amin"}
+# A complex mean is a complex division, which mixes the parts and whose bits differ between devices.
+COMPLEX_ARITHMETIC = "complex numbers are only assigned or summed"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Update:
     alpha: Number = 1
     wrap_negative: bool = False
     unique: bool = False
+    repeats: bool = False
+    """Stock PyTorch gives the same bits on every run, even on a device whose other scatters race."""
 
 
 def apply_update(
@@ -65,6 +69,9 @@ def apply_update(
         # Racing writes could leave an element with its two halves from different updates.
         deterministic=not same_value and (call.deterministic or (halved and reduce == "assign")),
     )
+    races = not update.repeats and call.stock_scatter_races and call.stock_scatter_races(problem)
+    if problem.order_shows and not races:
+        problem = replace(problem, deterministic=True)
     call.solve(problem, **operands)
 
 
@@ -76,7 +83,7 @@ def _arithmetic(dtype: torch.dtype, update: Update) -> tuple[torch.dtype, Reduct
         require(update.reduce in _ON_BOOLS and update.alpha == 1, "a mean or a scaled sum of bools")
         return torch.uint8, _ON_BOOLS[update.reduce]
     if dtype.is_complex:
-        require(update.reduce in ("sum", "mean"), "complex numbers are only assigned, summed or averaged")
+        require(update.reduce == "sum", COMPLEX_ARITHMETIC)
         return dtype.to_real(), update.reduce
     require(dtype in _NUMBERS, f"no arithmetic on {dtype}")
     return dtype, update.reduce

@@ -54,7 +54,8 @@ def lower(target: Target, overload: Overload, args: Args, kwargs: Kwargs) -> Low
         all(operand.alignment >= min(operand.dtype.itemsize, 8) for operand in operands),
         "an operand is misaligned",
     )
-    lowering = Lowering(target.device_type, torch.are_deterministic_algorithms_enabled(), operands)
+    races = target.hardware(tensors[0].device.index or 0).stock_scatter_races
+    lowering = Lowering(target.device_type, torch.are_deterministic_algorithms_enabled(), operands, races)
     lowered = Lowered(overload, lowering, overload.lower(lowering, args, kwargs), tensors[0].device)
     for watcher in watchers:
         watcher(lowered, args, kwargs)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from gems_core.plugin.validation import expect, expect_annotated_types
+from gems_core.problems import Scatter
 
 _COMMON_DTYPES = frozenset(
     {
@@ -79,6 +81,11 @@ class Hardware:
     """If false, masked lanes of a load hold garbage whatever ``other=`` says."""
     tail_masks_only: bool = False
     """If true, a mask may only cut off the end of each axis of a tile, as ``offset < n`` does."""
+
+    stock_scatter_races: Callable[[Scatter], bool] | None = None
+    """Whether stock PyTorch applies a problem's updates in no fixed order here, so that kernels may too.
+
+    Wherever it does not say so, a problem whose order shows in its result is `Scatter.deterministic`."""
 
     def __post_init__(self) -> None:
         expect_annotated_types(self)

@@ -88,6 +88,13 @@ class Scatter:
         """The number of elements that share one index entry."""
         return math.prod(self.columns)
 
+    @property
+    def order_shows(self) -> bool:
+        """Whether another order of the updates could give another result."""
+        if self.reduce == "assign":
+            return not self.unique and self.split(self.source)[1] != 0
+        return not self.unique and self.dtype.is_floating_point and self.reduce not in ("amax", "amin")
+
     def split(self, layout: Layout) -> tuple[Shape, int, Shape]:
         """An operand's strides over the groups, the updates and the columns."""
         axis = len(self.groups)

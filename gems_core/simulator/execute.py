@@ -42,7 +42,7 @@ def bind(
         for item, tensor in scratch.items():
             operand = Operand(SCRATCH_SLOT, (item.elements,), (1,), item.dtype)
             regions[item] = Region(f"the scratch {item.name}", tensor.data_ptr(), operand, writable=True)
-        monitor = Monitor(hardware)
+        monitor = Monitor(hardware, problem)
         for step in plan.steps:
             if isinstance(step, Sort):
                 results = (scratch[step.sorted_keys], scratch[step.order])

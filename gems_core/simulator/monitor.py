@@ -28,8 +28,9 @@ _KINDS = {"load": "a load", "store": "a store", "atomic": "an atomic"}
 class Monitor:
     """Lasts for one run of one plan. Programs are numbered from 1, on through all its launches."""
 
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, hardware: Hardware, problem: object = None) -> None:
         self.hardware, self.fills_other = hardware, hardware.masked_load_fills_other
+        self._order = rules.OrderRule(problem)
         self._regions: list[Region] = []
         self._program, self._first_of_launch, self._racy = 0, 1, False
         self._shared_bytes, self.shared = 0, SharedMemory(0)
@@ -42,6 +43,7 @@ class Monitor:
 
     def next_launch(self, launch: Launch) -> None:
         self._first_of_launch, self._racy = self._program + 1, launch.racy
+        self._order.next_launch(launch)
         self._shared_bytes = launch.options.get("shared_bytes", 0)
 
     def next_program(self) -> None:
@@ -56,6 +58,7 @@ class Monitor:
 
     def atomic(self, operation: str, dtype: torch.dtype) -> None:
         rules.check_atomic(operation, dtype, self.hardware)
+        self._order.next_atomic(operation, dtype)
 
     def garbage(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """What the masked lanes of a load hold when nothing fills them."""
@@ -77,6 +80,7 @@ class Monitor:
             if kind != "load":
                 rivals = range(0) if self._racy else range(self._first_of_launch, self._program)
                 region.write(positions, width, self._program if kind == "store" else -self._program, rivals)
+        self._order.check(kind, addresses[live], self._program)
         return addresses & _HOST_BITS
 
     def _check_masked_lanes(self, addresses: np.ndarray, live: np.ndarray, width: int) -> None:

@@ -57,6 +57,35 @@ def check_atomic(operation: str, dtype: torch.dtype, hardware: Hardware) -> None
         raise Violation("atomic", f"the hardware has no atomic {operation} on {dtype}")
 
 
+class OrderRule:
+    """Where a result must repeat, writes that a device would apply in any order must not meet.
+
+    Programs run one after another here, so comparing two runs would show nothing.
+    """
+
+    def __init__(self, problem: object) -> None:
+        self._holds = getattr(problem, "deterministic", False) and getattr(problem, "order_shows", False)
+        self._unordered: dict[str, bool] = {}
+        self._writers: dict[int, int] = {}
+
+    def next_launch(self, launch: Launch) -> None:
+        self._unordered, self._writers = {"store": launch.racy}, {}
+
+    def next_atomic(self, operation: str, dtype: torch.dtype) -> None:
+        rounds = operation == "add" and dtype.is_floating_point
+        self._unordered["atomic"] = rounds or operation in ("cas", "xchg")
+
+    def check(self, kind: str, addresses: np.ndarray, program: int) -> None:
+        if not (self._holds and self._unordered.get(kind)):
+            return
+        places = addresses.tolist()
+        if len(set(places)) < len(places) or any(self._writers.get(at, program) != program for at in places):
+            raise Violation(
+                "order", f"{kind}s meet on one element in no fixed order, and the result must repeat"
+            )
+        self._writers.update(dict.fromkeys(places, program))
+
+
 def check_mask(live: np.ndarray, hardware: Hardware) -> None:
     if hardware.tail_masks_only:
         corner = tuple(slice(int(live.sum(axis).max())) for axis in range(live.ndim))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_cuda import stock
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 pytestmark = [
@@ -30,6 +31,11 @@ SCATTERS = {
     "index_fill": lambda each, shared, new: (T.index_fill_, -1 - shared, 5),
     "amin": lambda each, shared, new: (T.index_reduce_, shared // 2, new, "amin"),
 }
+
+
+@pytest.fixture(autouse=True)
+def _few_updates_may_race(monkeypatch):
+    monkeypatch.setattr(stock, "_MOST_IN_TURN", 0)
 
 
 def placed(value, device):

@@ -84,8 +84,7 @@ def _needs_one_writer(problem: Scatter, hardware: Hardware) -> Decline | None:
     adds = problem.reduce == "sum" and problem.include_self and ("add", problem.dtype) in hardware.atomics
     if problem.reduce != "assign" and not adds:
         return Decline("only plain stores and sums into 32-bit elements go straight to the output")
-    order_shows = problem.reduce == "assign" or problem.dtype.is_floating_point
-    if problem.deterministic and order_shows and not problem.unique:
+    if problem.deterministic and problem.order_shows:
         return Decline("cores apply their updates in no fixed order")
     return None
 

@@ -12,12 +12,12 @@ import torch
 from packaging.version import Version
 
 from gems_core.plugin import Hardware, Unavailable
-from gems_cuda import nvml
+from gems_cuda import nvml, stock
 
 _OLDEST_TRITON = (3, 4)
 # `kernels.shared_memory` leans on how Triton lays out and names its own.
 _NEWEST_KNOWN_TRITON = (3, 9)
-_OPTIONS = frozenset({"num_warps", "num_stages", "debug", "sanitize_overflow"})
+_OPTIONS = frozenset({"num_warps", "num_stages", "debug", "sanitize_overflow", "enable_fp_fusion"})
 # Later cards have dependent launches too, but they have been tried on this one only.
 _CHAINING_ARCH = 90
 _OLDEST_CAPABILITY = (8, 0)
@@ -84,6 +84,7 @@ def _described(
         atomics=_ATOMICS,
         options=_options(arch, triton),
         device_assert=True,
+        stock_scatter_races=stock.races,
     )
 
 

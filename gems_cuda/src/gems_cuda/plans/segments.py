@@ -19,11 +19,12 @@ from gems_core.plugin import (
     is_contiguous,
     next_power_of_2,
 )
+from gems_cuda import stock
 from gems_cuda.kernels import segments
 from gems_cuda.plans import grouping, tiling
 from gems_cuda.plans.grouping import by_group
 from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
-from gems_cuda.plans.traits import has_wide_rows, is_crowded, stock_adds_in_place
+from gems_cuda.plans.traits import has_wide_rows, is_crowded, stock_adds_in_place, stock_sorts
 
 _LEAST_SPAN = 8
 _SHORT_RUN = 16
@@ -51,8 +52,10 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     # Each short row of the output is then a random read and write for an update or two.
     sparse = problem.count <= problem.extent * 2 and problem.row_length * problem.width < _LEAST_SPARSE_BYTES
     suits = retries or (has_wide_rows(problem) and not (sparse and stock_adds_in_place(problem)))
+    # Where its kernel would race, the deterministic flag makes stock sort too.
+    both_sort = stock_sorts(problem) or (problem.deterministic and stock.races(problem))
     slower = None
-    if not (problem.deterministic or (suits and problem.elements >= least_elements)):
+    if not (both_sort or (suits and problem.elements >= least_elements)):
         slower = "sorting costs more than stock's atomics on rows this narrow or this few"
     return Plan(tiling.chained([*steps, *_reducing(problem, edges, hardware, config)], hardware), slower)
 

@@ -5,7 +5,7 @@ import importlib.util
 
 import torch
 
-from gems_core.plugin import Hardware, Unavailable
+from gems_core.plugin import Hardware, Scatter, Unavailable
 
 # PyTorch's ROCm build poses as CUDA.
 DEVICE_TYPE = "cuda"
@@ -22,6 +22,11 @@ _ATOMICS = frozenset(
 )
 
 
+def _stock_races(problem: Scatter) -> bool:
+    """ATen's scatters race, except that one thread combines up to 16 updates to a column in turn."""
+    return problem.reduce == "assign" or problem.count > 16
+
+
 def _chip(name: str, arch: str, compute_units: int) -> Hardware:
     return Hardware(
         name=name,
@@ -33,6 +38,7 @@ def _chip(name: str, arch: str, compute_units: int) -> Hardware:
         dtypes=frozenset({torch.int8, torch.uint8, torch.int16, *_INTEGERS, *_FLOATS}),
         atomics=_ATOMICS,
         options=frozenset({"num_warps", "num_stages"}),
+        stock_scatter_races=_stock_races,
     )
 
 
