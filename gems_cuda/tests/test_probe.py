@@ -1,6 +1,7 @@
 """The probe on imitated machines. Several vendors call their device `cuda`, and only NVIDIA's may pass."""
 
 import ctypes
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -8,17 +9,23 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gems_cuda import hardware, nvml
+from gems_cuda import hardware
 
-H100, A100, V100 = ("NVIDIA H100 80GB HBM3", (9, 0)), ("NVIDIA A100-SXM4", (8, 0)), ("NVIDIA V100", (7, 0))
+H100, A100, V100 = (
+    ("NVIDIA H100 80GB HBM3", (9, 0)),
+    ("NVIDIA A100-SXM4", (8, 0)),
+    ("Tesla V100-SXM2", (7, 0)),
+)
 NVML_ERROR = 999
+# UTF-16 text that was converted as if it were UTF-32, starting with "NV".
+GARBLED = b"\xf8\x95\xa0\x81\x8e\xf8\x91\x80\x81\x89"
 
 
 class Nvml:
     """Answers as libnvidia-ml does: through pointers, with 0 for success. A card of None is lost."""
 
-    def __init__(self, cards, status=0):
-        self.cards, self.status, self.users = cards, status, 0
+    def __init__(self, cards, status=0, uuid=None):
+        self.cards, self.status, self.users, self.uuid = cards, status, 0, uuid
 
     def nvmlInit_v2(self):
         self.users += not self.status
@@ -35,26 +42,37 @@ class Nvml:
         return 0 if self.cards[index] else NVML_ERROR
 
     def nvmlDeviceGetName(self, handle, name, length):
-        name.value = self.cards[handle.value - 1][0].encode()
+        name.value = os.fsencode(self.cards[handle.value - 1][0])
+
+    def nvmlDeviceGetUUID(self, handle, uuid, length):
+        uuid.value = self.uuid or f"GPU-{handle.value - 1}abcdef0-d72c-4106-c12f-20bd9faed9f6".encode()
 
     def nvmlDeviceGetCudaComputeCapability(self, handle, major, minor):
         major._obj.value, minor._obj.value = self.cards[handle.value - 1][1]
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """Sets up a machine, and returns the list of questions that would have started CUDA."""
+def machine(monkeypatch, tmp_path):
+    """Sets up a machine. Until CUDA has `started`, any question to torch about a device fails the test."""
 
-    def set_up(*cards, library=None, cuda="12.8", hip=None, started=False, triton=("triton", "3.4.0")):
-        asked = []
+    def set_up(
+        *cards, library=..., cuda="12.8", hip=None, started=False, triton=("triton", "3.4.0"), driver=12080
+    ):
+        def get_driver_version(version):
+            version._obj.value = driver
+
+        libraries = {
+            "libnvidia-ml.so.1": Nvml(cards) if library is ... else library,
+            "libcuda.so.1": SimpleNamespace(cuDriverGetVersion=get_driver_version),
+        }
 
         def load(name):
-            if library is None:
+            if libraries[name] is None:
                 raise OSError(f"{name}: cannot open shared object file")
-            return library
+            return libraries[name]
 
-        def answer(part):
-            return lambda index: asked.append(index) or cards[index][part]
+        def once_started(answer):
+            return answer if started else lambda *args: pytest.fail("the probe may have started CUDA")
 
         def distributions(name):
             return [SimpleNamespace(version=triton[1])] if name == triton[0] else []
@@ -65,42 +83,98 @@ def machine(monkeypatch):
         monkeypatch.setattr(ctypes, "CDLL", load)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.version, "hip", hip)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+        monkeypatch.setattr(hardware, "_DRIVER_FILES", [tmp_path / "nvidiactl"])
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
-        monkeypatch.setattr(torch.cuda, "get_device_name", answer(0))
-        monkeypatch.setattr(torch.cuda, "get_device_capability", answer(1))
-        return asked
+        # These two call cudaGetDeviceCount: the first by default, the second for MIG or without NVML.
+        monkeypatch.setattr(torch.cuda, "is_available", once_started(lambda: True))
+        monkeypatch.setattr(torch.cuda, "device_count", once_started(lambda: len(cards)))
+        monkeypatch.setattr(torch.cuda, "get_device_name", once_started(lambda index: cards[index][0]))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", once_started(lambda index: cards[index][1]))
 
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
     return set_up
+
+
+def refusal():
+    verdict = hardware.probe()
+    return verdict.reason if verdict else "none"
 
 
 @pytest.mark.parametrize("cards", [[H100], [A100], [V100, H100], [None, H100]])
 def test_nvml_finds_a_card_without_starting_cuda(machine, cards):
     library = Nvml(cards)
-    asked = machine(*cards, library=library)
+    machine(*cards, library=library)
+    assert hardware.probe() is None and library.users == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "started"), [("Orin (nvgpu)", False), ("Orin", True), ("Thor", False), ("GRID A100D-80C", False)]
+)
+def test_a_card_need_not_have_nvidia_in_its_name(machine, name, started):
+    machine((name, (8, 7)), started=started)
     assert hardware.probe() is None
-    assert not asked and library.users == 0
 
 
-@pytest.mark.parametrize("library", [None, Nvml([V100], status=NVML_ERROR), Nvml([None])])
-def test_torch_is_asked_when_nvml_is_missing_or_silent(machine, library):
-    asked = machine(H100, library=library)
-    assert nvml.cards() == []
+@pytest.mark.parametrize("visible", ["0", "GPU-0abc"])
+def test_the_garbled_text_of_wsls_555_drivers_is_nvidias(machine, monkeypatch, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    machine(library=Nvml([(GARBLED, (8, 6))], uuid=GARBLED))
     assert hardware.probe() is None
-    assert asked
 
 
-def test_once_cuda_runs_its_own_device_counts(machine):
+def test_other_names_that_are_not_utf_8_are_refused_by_name(machine):
+    machine(("加速卡".encode("gbk"), (8, 0)))
+    assert "not an NVIDIA GPU" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("visible", "order", "cause"),
+    [
+        ("0", "PCI_BUS_ID", "the Tesla V100-SXM2 lacks"),
+        ("1", "PCI_BUS_ID", "none"),
+        ("0", None, "none"),
+        ("1", None, "8.0"),
+        ("1", "FASTEST_FIRST", "8.0"),
+        (" 1, 0", None, "none"),
+        ("1,-1,0", None, "8.0"),
+        ("GPU-0abc", None, "8.0"),
+        ("GPU-1abcdef0-d72c-4106-c12f-20bd9faed9f6", None, "none"),
+        ("MIG-c6d4f1ef-42e4-5de3-91c7-45d71c87eb3f", None, "none"),
+        ("MIG-GPU-1abcdef0-d72c-4106-c12f-20bd9faed9f6/1/0", None, "none"),
+        *[(bad, None, "CUDA_VISIBLE_DEVICES") for bad in ("", " ", "-1", "2,0", "GPU-f", "NoDevFiles")],
+    ],
+)
+def test_only_visible_cards_count(machine, monkeypatch, visible, order, cause):
+    machine(V100, H100)
+    assert hardware.probe() is None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    if order:
+        monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    assert cause in refusal()
+
+
+@pytest.mark.parametrize("library", [None, Nvml([H100], status=NVML_ERROR), Nvml([None])])
+def test_without_nvml_the_drivers_device_file_is_enough(machine, monkeypatch, tmp_path, library):
+    machine(H100, library=library)
+    assert "no NVIDIA GPU" in refusal()
+    (tmp_path / "nvidiactl").touch()
+    assert hardware.probe() is None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "no NVIDIA GPU" in refusal()
+
+
+def test_once_cuda_runs_its_own_devices_count(machine):
     machine(V100, library=Nvml([V100, H100]), started=True)
-    assert "8.0" in hardware.probe().reason
+    assert "8.0" in refusal()
 
 
 @pytest.mark.parametrize("name", ["MetaX C500", "Iluvatar BI-V150", "PPU-ZW810E", "K100_AI", "GPU"])
-@pytest.mark.parametrize("imitates_nvml", [False, True])
-def test_another_vendors_cuda_device_is_refused_by_name(machine, name, imitates_nvml):
+@pytest.mark.parametrize("seen_by", ["an imitation of NVML", "torch", "neither"])
+def test_another_vendors_cuda_device_is_refused(machine, name, seen_by):
     card = (name, (8, 0))
-    machine(card, library=Nvml([card]) if imitates_nvml else None)
-    assert repr(name) in hardware.probe().reason
+    machine(card, library=Nvml([card]) if "NVML" in seen_by else None, started=seen_by == "torch")
+    assert ("no NVIDIA GPU" if seen_by == "neither" else repr(name)) in refusal()
 
 
 def test_torch_xmlir_outweighs_every_sign_of_nvidia(machine, monkeypatch):
@@ -123,7 +197,7 @@ def test_torch_xmlir_outweighs_every_sign_of_nvidia(machine, monkeypatch):
     ],
 )
 def test_what_is_missing_is_named(machine, cards, stack, cause):
-    machine(*cards, library=Nvml(cards or [H100]), **stack)
+    machine(*cards, **stack)
     assert cause in hardware.probe().reason
 
 
@@ -148,3 +222,12 @@ def test_the_constants_come_from_the_device_asked_for(machine, monkeypatch):
     assert (found.name, found.arch, found.triton_version) == (A100[0], "80", (3, 6))
     assert (found.compute_units, found.local_memory_bytes, found.cache_bytes) == (108, 166912, 40 * 2**20)
     assert "launch_pdl" in hardware.PROFILES["h100"].options - found.options
+
+
+@pytest.mark.parametrize(("driver", "offered"), [(12020, False), (12030, True), (13000, True)])
+def test_dependent_launches_need_a_driver_whose_graphs_can_hold_them(machine, monkeypatch, driver, offered):
+    machine(H100, driver=driver)
+    sizes = {"multi_processor_count": 132, "shared_memory_per_block_optin": 232448, "L2_cache_size": 2**20}
+    card = SimpleNamespace(name=H100[0], major=9, minor=0, **sizes)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    assert ("launch_pdl" in hardware.of_device.__wrapped__(0).options) == offered

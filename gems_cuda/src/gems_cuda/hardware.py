@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import os
+import re
 import sys
 from typing import Any
 
@@ -19,7 +22,13 @@ _OLDEST_TRITON = (3, 4)
 _NEWEST_KNOWN_TRITON = (3, 9)
 _OPTIONS = frozenset({"num_warps", "num_stages", "debug", "sanitize_overflow", "enable_fp_fusion"})
 # Later cards have dependent launches too, but they have been tried on this one only.
-_CHAINING_ARCH = 90
+_DEPENDENT_LAUNCH_ARCH = 90
+# CUDA 12.3, as the driver numbers it, is the first whose graphs can describe a dependent launch.
+_DEPENDENT_LAUNCH_DRIVER = 12_030
+# Virtual GPUs, Jetson modules and older cards go by the name of their product line alone.
+_NVIDIA_NAME = re.compile(r"NVIDIA|\(nvgpu\)|^(GRID|Tesla|Quadro|GeForce|Orin|Thor)\b", re.IGNORECASE)
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/nvgpu")
+_NO_DEVICE = "no NVIDIA GPU is visible; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
 _OLDEST_CAPABILITY = (8, 0)
 _INTEGERS = (torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -30,27 +39,47 @@ _ATOMICS = frozenset(
 
 
 def probe() -> Unavailable | None:
+    """Never starts CUDA, which would stop a program from forking or from choosing its devices."""
     # Other vendors' devices also call themselves cuda, and one imitates NVIDIA's management library.
     if "torch_xmlir" in sys.modules:
         return Unavailable("torch_xmlir is loaded, so the cuda device is not NVIDIA's")
     if torch.version.cuda is None or torch.version.hip:
         return Unavailable(f"torch {torch.__version__} is not built for CUDA; install a CUDA build of torch")
-    if not torch.cuda.device_count():
-        return Unavailable("torch finds no CUDA device; check the driver and CUDA_VISIBLE_DEVICES")
-    name, capability = max(_cards(), key=lambda card: card[1])
-    if "NVIDIA" not in name.upper():
-        return Unavailable(f"the cuda device is named {name!r}, which is not an NVIDIA GPU that gems knows")
-    if capability < _OLDEST_CAPABILITY:
-        return Unavailable(f"Triton needs compute capability 8.0 or later, which the {name} lacks")
+    if fault := _device_fault():
+        return Unavailable(fault)
     if _triton_level() < _OLDEST_TRITON:
         return Unavailable("Triton 3.4 or later is not installed; install the version that torch asks for")
     return None
 
 
-def _cards() -> list[nvml.Card]:
-    """Starting CUDA would stop a program from forking or from choosing its devices, so ask NVML first."""
-    listed = [] if torch.cuda.is_initialized() else nvml.cards()
-    return listed or [(torch.cuda.get_device_name(0), torch.cuda.get_device_capability(0))]
+def _device_fault() -> str | None:
+    # Until CUDA runs, even torch's `device_count` starts it whenever NVML's answer is not enough.
+    cards = _cards_in_use() if torch.cuda.is_initialized() else nvml.visible_cards()
+    if cards is None:
+        # Some containers and Jetson systems have the driver without NVML.
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+        return _NO_DEVICE if hidden or not any(map(os.path.exists, _DRIVER_FILES)) else None
+    if not cards:
+        return _NO_DEVICE
+    name, capability, _ = max(cards, key=lambda card: card.capability)
+    if not _NVIDIA_NAME.search(name):
+        return f"the cuda device is named {name!r}, which is not an NVIDIA GPU that gems knows"
+    if capability < _OLDEST_CAPABILITY:
+        return f"Triton needs compute capability 8.0 or later, which the {name} lacks"
+    return None
+
+
+def _cards_in_use() -> list[nvml.Card]:
+    return [
+        nvml.Card(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+        for index in range(torch.cuda.device_count())
+    ]
+
+
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 def _triton_level() -> tuple[int, int]:
@@ -63,13 +92,13 @@ def _triton_level() -> tuple[int, int]:
     return 0, 0
 
 
-def _options(arch: int, triton: tuple[int, int]) -> frozenset[str]:
-    offered = {"shared_bytes": triton <= _NEWEST_KNOWN_TRITON, "launch_pdl": arch == _CHAINING_ARCH}
+def _options(triton: tuple[int, int], dependent_launch: bool) -> frozenset[str]:
+    offered = {"shared_bytes": triton <= _NEWEST_KNOWN_TRITON, "launch_pdl": dependent_launch}
     return _OPTIONS | {name for name, known in offered.items() if known}
 
 
-def _described(
-    name: str, arch: int, units: int, shared: int, cache: int, triton: tuple[int, int]
+def _hardware(
+    name: str, arch: int, units: int, shared: int, cache: int, triton: tuple[int, int], dependent_launch: bool
 ) -> Hardware:
     return Hardware(
         name=name,
@@ -82,7 +111,7 @@ def _described(
         max_programs=2**31 - 1,
         dtypes=frozenset({torch.int8, torch.uint8, torch.int16, *_INTEGERS, *_FLOATS}),
         atomics=_ATOMICS,
-        options=_options(arch, triton),
+        options=_options(triton, dependent_launch),
         device_assert=True,
         stock_scatter_races=stock.races,
     )
@@ -92,13 +121,24 @@ def _described(
 def of_device(index: int) -> Hardware:
     card: Any = torch.cuda.get_device_properties(index)  # Its stub lacks the opt-in limit.
     arch, shared = card.major * 10 + card.minor, card.shared_memory_per_block_optin
-    return _described(
-        card.name, arch, card.multi_processor_count, shared, card.L2_cache_size, _triton_level()
+    dependent_launch = arch == _DEPENDENT_LAUNCH_ARCH and _driver_version() >= _DEPENDENT_LAUNCH_DRIVER
+    return _hardware(
+        card.name,
+        arch,
+        card.multi_processor_count,
+        shared,
+        card.L2_cache_size,
+        _triton_level(),
+        dependent_launch,
     )
 
 
+def _simulated_h100(name: str, units: int, cache: int) -> Hardware:
+    return _hardware(name, 90, units, 227 * 2**10, cache, _OLDEST_TRITON, dependent_launch=True)
+
+
 PROFILES = {
-    "h100": _described("NVIDIA H100 (simulated)", 90, 132, 227 * 2**10, 50 * 2**20, _OLDEST_TRITON),
+    "h100": _simulated_h100("NVIDIA H100 (simulated)", units=132, cache=50 * 2**20),
     # Tensors small enough to simulate fill this chip, and so reach the kernels meant for large ones.
-    "one-sm": _described("one multiprocessor of an H100", 90, 1, 227 * 2**10, 2**19, _OLDEST_TRITON),
+    "one-sm": _simulated_h100("one multiprocessor of an H100", units=1, cache=2**19),
 }
