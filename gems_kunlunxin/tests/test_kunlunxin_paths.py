@@ -246,6 +246,48 @@ def test_a_binary_has_one_set_of_options():
             assert options.setdefault((step.kernel, constants), step.options) == step.options
 
 
+GROWING = {
+    "copy rows": lambda n: (torch.flip, torch.empty(n, 70), (0,)),
+    "copy elements": lambda n: (torch.flip, torch.empty(1024 * n, 2), (1,)),
+    "gather rows": lambda n: (torch.index_select, torch.empty(5, 70), 0, picks(5, n)),
+    "long truths": lambda n: (torch.any, torch.empty(n, 300), 1),
+    "short truths": lambda n: (torch.any, torch.empty(512 * n, 3), 1),
+    "scatter rows": lambda n: (torch.index_add, torch.empty(5, 70), 0, picks(5, n), torch.empty(n, 70)),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_hundred_sizes_need_few_grids(name):
+    """FlagTree's 3.6 line passes the grid among the options, and the options are in its compile key."""
+    grids = {}
+    for size in range(2, 102):
+        for step in launches(*GROWING[name](size)):
+            grids.setdefault(step.kernel, set()).add(step.grid)
+    assert 1 < max(map(len, grids.values())) <= 8
+
+
+SPARE = {
+    "copy_rows": lambda: (torch.flip, values(5, 70), (0,)),
+    "copy_elements": lambda: (torch.flip, values(2100, 2), (1,)),
+    "gather_rows": lambda: (torch.index_select, values(4, 70), 0, picks(4, 5)),
+    "gather_elements": lambda: (torch.gather, values(2100, 3), 1, picks(3, 2100, 2)),
+    "truth_long": lambda: (torch.all, values(5, 300), 1),
+    "truth_short": lambda: (torch.all, values(5 * 512, 3), 1),
+    "truth_across": lambda: (torch.all, values(5, 3, 70), 1),
+    "scatter_rows": lambda: (torch.index_add, values(5, 70), 0, torch.arange(5) // 2, values(5, 70)),
+    "scatter_elements": lambda: (torch.scatter_add, values(4200), 0, picks(4200, 4200), values(4200)),
+    "fold_parts": lambda: (torch.index_add, values(140, 3), 0, picks(140, 14_000), values(14_000, 3)),
+}
+
+
+@pytest.mark.parametrize("kernel", SPARE)
+def test_spare_programs_change_nothing(kernel):
+    """Each call needs five programs of its kernel."""
+    call = SPARE[kernel]()
+    check(*call)
+    assert [step.grid for step in launches(*call) if step.kernel.__name__ == kernel] == [(8,)]
+
+
 TUNED = ["roll rows", "roll short rows", "select rows", "gather in rows", "add long rows", "few targets"]
 
 

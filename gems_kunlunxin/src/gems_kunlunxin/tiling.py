@@ -1,6 +1,6 @@
 """Block sizes, grids and options, from the chip's constants.
 
-Defaults come from short ladders, so that a new size seldom compiles again. No kernel loops over tiles,
+Blocks and grids take few values, so that a new size seldom compiles again. No kernel loops over tiles,
 since the compiler itself deals a grid's programs out to the clusters.
 """
 
@@ -47,7 +47,7 @@ _CHOICES = {
     "lanes": _powers_of_2(1, BUFFER_BYTES // (4 * 8)),
     "reduced_lanes": _powers_of_2(VECTOR_BYTES // 4, MAX_REDUCED_LANES // CORES),
 }
-_LADDERS = {"vectors": (1, 8, 32), "lanes": (16, 64), "reduced_lanes": (16, 128)}
+_DEFAULTS = {"vectors": (1, 8, 32), "lanes": (16, 64), "reduced_lanes": (16, 128)}
 
 
 def space(*names: str) -> dict[str, Sequence[int]]:
@@ -64,7 +64,7 @@ def block(name: str, unit: int, rows: int, length: int, hardware: Hardware, conf
         if type(config[name]) is not int or config[name] not in _CHOICES[name]:
             raise ConfigError(f"{name} must be one of {_CHOICES[name]}, not {config[name]!r}")
         return config[name] * unit
-    smallest, *larger = (amount * unit for amount in _LADDERS[name])
+    smallest, *larger = (amount * unit for amount in _DEFAULTS[name])
     if name == "reduced_lanes" and length <= MAX_REDUCED_LANES:
         # Taking the row whole saves a stage.
         return next(lanes for lanes in (smallest, *larger) if lanes >= length)
@@ -112,13 +112,18 @@ def row_block(
     return block(name, unit, rows, length, hardware, config)
 
 
+def grid(programs: int) -> tuple[int]:
+    """A power of two, since the 3.6 compiler compiles again for each grid. Spare programs store nothing."""
+    return (next_power_of_2(programs),)
+
+
 def over_rows(
     kernel: Any, rows: int, length: int, lanes: int, forms: Sequence[str], args: dict[str, Any]
 ) -> Launch:
     """One program for each chunk of `lanes` in each row."""
     chunks = ceil_div(length, lanes)
-    sized = {**args, "length": length, "chunks": chunks, "BLOCK": lanes}
-    return Launch(kernel, (rows * chunks,), sized, options_for(forms))
+    sized = {**args, "length": length, "chunks": (rows, chunks), "BLOCK": lanes}
+    return Launch(kernel, grid(rows * chunks), sized, options_for(forms))
 
 
 def over_elements(
@@ -127,7 +132,7 @@ def over_elements(
     """One lane for each of `total` flat positions."""
     lanes = block("lanes", CORES, 1, total, hardware, config)
     sized = {**args, "total": total, "BLOCK": lanes}
-    return Launch(kernel, (ceil_div(total, lanes),), sized, ELEMENT_OPTIONS)
+    return Launch(kernel, grid(ceil_div(total, lanes)), sized, ELEMENT_OPTIONS)
 
 
 def plan_of(steps: Sequence[Launch | Sort], hardware: Hardware) -> Plan | Decline:

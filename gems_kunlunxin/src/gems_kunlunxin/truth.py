@@ -142,16 +142,14 @@ def _short(problem: Truth, source: Memory) -> Stage:
     whole = rows // height * height if args["step"] == 1 and len(args["shape"]) == 1 else 0
 
     def launches(flags: Memory) -> list[Launch]:
-        return [
-            Launch(
-                truth.truth_short,
-                (ceil_div(end - first, height),),
-                {**args, "flags": flags, "first_row": first, "rows": end, "WHOLE": runs},
-                RUN_OPTIONS if runs else ELEMENT_OPTIONS,
-            )
-            for first, end, runs in ((0, whole, True), (whole, rows, False))
-            if end > first
-        ]
+        def piece(first: int, end: int, runs: bool) -> Launch:
+            tiles = ceil_div(end - first, height)
+            placed = {**args, "flags": flags, "tiles": tiles, "first_row": first, "rows": end, "WHOLE": runs}
+            options = RUN_OPTIONS if runs else ELEMENT_OPTIONS
+            return Launch(truth.truth_short, tiling.grid(tiles), placed, options)
+
+        pieces = ((0, whole, True), (whole, rows, False))
+        return [piece(first, end, runs) for first, end, runs in pieces if end > first]
 
     return Stage(rows // problem.rows, launches)
 

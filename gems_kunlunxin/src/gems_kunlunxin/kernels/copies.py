@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from gems_core.plugin.language import offset
-from gems_kunlunxin.kernels.rows import flat_positions, load_row, row_and_columns, store_flat, store_row
+from gems_kunlunxin.kernels.rows import (
+    flat_positions,
+    has_chunk,
+    has_tile,
+    load_row,
+    row_and_columns,
+    store_flat,
+    store_row,
+)
 
 
 @triton.jit
@@ -39,13 +47,14 @@ def copy_rows(
     mask_step, shape, shifts, out_strides, source_strides, mask_strides,
     OUT: tl.constexpr, SOURCE: tl.constexpr, MASK: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, column = row_and_columns(chunks, BLOCK, WIDE)
-    first = source + (source_start + wrapped_offset(row, shape, shifts, source_strides))
-    value = load_row(first, column, length, source_step, SOURCE)
-    if mask is not None:
-        chosen = load_row(mask + offset(row, shape, mask_strides), column, length, mask_step, MASK)
-        value = filled(value, chosen, fill, fill_bits)
-    store_row(out + (out_start + offset(row, shape, out_strides)), column, length, out_step, value, OUT)
+    if has_chunk(chunks):
+        row, column = row_and_columns(chunks, BLOCK, WIDE)
+        first = source + (source_start + wrapped_offset(row, shape, shifts, source_strides))
+        value = load_row(first, column, length, source_step, SOURCE)
+        if mask is not None:
+            chosen = load_row(mask + offset(row, shape, mask_strides), column, length, mask_step, MASK)
+            value = filled(value, chosen, fill, fill_bits)
+        store_row(out + (out_start + offset(row, shape, out_strides)), column, length, out_step, value, OUT)
 
 
 @triton.jit
@@ -53,9 +62,10 @@ def copy_elements(
     out, source, mask, fill, fill_bits, total, start, rotation, shape, shifts, out_strides, source_strides,
     mask_strides, DENSE: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    position, clamped = flat_positions(total, BLOCK, WIDE)
-    rotated = wrapped(clamped, rotation, total)
-    value = tl.load(source + (start + wrapped_offset(rotated, shape, shifts, source_strides)))
-    if mask is not None:
-        value = filled(value, tl.load(mask + offset(clamped, shape, mask_strides)), fill, fill_bits)
-    store_flat(out, position, total, value, shape, out_strides, DENSE)
+    if has_tile(total, BLOCK):
+        position, clamped = flat_positions(total, BLOCK, WIDE)
+        rotated = wrapped(clamped, rotation, total)
+        value = tl.load(source + (start + wrapped_offset(rotated, shape, shifts, source_strides)))
+        if mask is not None:
+            value = filled(value, tl.load(mask + offset(clamped, shape, mask_strides)), fill, fill_bits)
+        store_flat(out, position, total, value, shape, out_strides, DENSE)
