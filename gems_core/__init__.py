@@ -1,8 +1,5 @@
 """Run unmodified PyTorch programs on each accelerator vendor's own Triton kernels."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from gems_core.errors import (
     BackendError,
     ConfigError,
@@ -14,7 +11,13 @@ from gems_core.errors import (
     VerificationError,
 )
 
+__version__ = "0.1.0"
+
+# Not imported from typing: `gems run` loads this file before the script, which may have a typing.py.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from gems_core import ops
     from gems_core.direct.explain import explain
     from gems_core.direct.prepare import prepare
@@ -51,7 +54,9 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{_HOMES[name]}")

@@ -8,6 +8,9 @@ from collections.abc import Iterable
 
 from gems_core.errors import ConfigError
 
+FALLBACKS = ("allow", "warn", "error")
+ROUTINGS = ("fastest", "always")
+
 _SWITCH = {
     "1": True,
     "true": True,
@@ -42,6 +45,12 @@ def choice(argument: str | None, name: str, valid: Iterable[str]) -> str | None:
 def switch(argument: bool | None, name: str, default: bool = False) -> bool:
     value, origin = given(argument, name)
     return default if value is None else _SWITCH[one_of(value, _SWITCH, f"{name} setting", origin)]
+
+
+def report_format() -> str | None:
+    """``table``, ``json``, or None for no report."""
+    value = choice(None, "report", [*_SWITCH, "json"]) or "off"
+    return "json" if value == "json" else "table" if _SWITCH[value] else None
 
 
 def share(argument: bool | float | None, name: str) -> float:

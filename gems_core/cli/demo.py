@@ -12,7 +12,7 @@ from gems_core.bench.demo_model import demo_step
 from gems_core.bench.oracle import WrongResult, check_step
 from gems_core.bench.workloads import seeded
 from gems_core.cli.options import Backend, Json, Profile, Simulate
-from gems_core.cli.report import print_calls, summarise
+from gems_core.startup.summary import as_table, summarise
 
 
 def demo(
@@ -50,7 +50,7 @@ def demo(
         losses = {"loss": loss if math.isfinite(loss) else None, "stock_loss": stock_loss}
         typer.echo(json.dumps({**summarise(log.calls), **run, **verdict, **losses}, indent=1))
     else:
-        print_calls(log.calls)
+        typer.echo(as_table(summarise(log.calls)))
         typer.echo(f"\nLoss: {loss:.6f} with gems, {stock_loss:.6f} with stock PyTorch.")
         typer.echo(
             f"MISMATCH: {mismatch}."

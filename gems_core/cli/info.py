@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from gems_core import __version__
 from gems_core.backends.discovery import PLUGIN_ERRORS, Plugin, describe, plugins
 from gems_core.backends.interpreter import triton_missing
 from gems_core.backends.target import Target, resolve
@@ -33,7 +34,7 @@ def info(as_json: Json = False) -> None:
         selected, fault, gate = None, str(error), None
     report = {
         "format_version": FORMAT_VERSION,
-        "gems_core": importlib_metadata.version("gems-core"),
+        "gems_core": __version__,
         "plugin_api": API_VERSION,
         "torch": torch.__version__,
         "triton": _triton_suppliers(),
@@ -98,6 +99,7 @@ def _plain(hardware: Hardware) -> dict[str, Any]:
     return {
         name: sorted(map(spelled, value)) if isinstance(value, frozenset) else value
         for name, value in vars(hardware).items()
+        if not callable(value)
     }
 
 

@@ -1,57 +1,81 @@
-"""Running a script or module in this process as ``python`` would run it."""
+"""Reading the program on the command line of ``gems run``, as ``python`` or else a shell would."""
 
 from __future__ import annotations
 
-import builtins
-import io
+import contextlib
 import os
-import pkgutil
-import runpy
+import re
+import shutil
 import sys
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
+from collections.abc import Sequence
 
 from gems_core.errors import ConfigError
 
-# The interpreter's own entry point for -m. The public functions put the old __main__ back on return,
-# while threads and exit handlers may still pickle the program's classes.
-_run_as_main = vars(runpy)["_run_module_as_main"]
+_LONG_OPTION = "--check-hash-based-pycs"
+
+# In a group of Python's flags, such as -uWerror, the first that takes a value has the rest of the word.
+_FLAGS = re.compile(r"-([^-cmWX]*)(?:([cmWX])(.*))?", re.DOTALL)
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[td]?")
 
 
-def require_script(name: str) -> None:
-    if not os.path.exists(name):
-        raise ConfigError(f"there is no script {name!r}")
+def take_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Python's flags at the start of `words`, one to a word, and the rest, from -c, -m or the script on."""
+    flags: list[str] = []
+    rest = list(words)
+    while rest and rest[0] != "-":
+        if rest[0] == _LONG_OPTION:
+            flags, rest = flags + rest[:2], rest[2:]
+            continue
+        if not (match := _FLAGS.fullmatch(rest[0])):
+            break
+        plain, valued, value = match.groups()
+        flags += [f"-{letter}" for letter in plain]
+        rest[:1] = [f"-{valued}", *filter(None, [value])] if valued else []
+        if valued in ("c", "m"):
+            break
+        if valued:
+            flags, rest = flags + rest[:2], rest[2:]
+    return flags, rest
 
 
-def execute(program: list[str], module: bool) -> None:
-    """End as Python itself would: left to the command line, an error would lose its traceback or status."""
-    name = program[0]
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.argv = ["-m" if module else name, *program[1:]]
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if module else os.path.dirname(os.path.realpath(name))
-    try:
-        if module:
-            _run_as_main(name)
-        elif pkgutil.get_importer(name):  # A folder or an archive.
-            sys.path[0] = os.path.abspath(name)
-            _run_as_main("__main__", alter_argv=False)
-        else:
-            _run_script(os.path.abspath(name), main)
-    except SystemExit:
-        raise
-    except BaseException as error:
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_globals is globals():
-            trace = trace.tb_next
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
-        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+def command_for(words: Sequence[str]) -> list[str]:
+    """The command line to execute. It starts with this Python, unless `words` name another program."""
+    flags, rest = take_flags(words)
+    if not flags and not rest[0].startswith("-") and not _is_script(rest[0]):
+        found = os.path.abspath(rest[0]) if _is_program(rest[0]) else shutil.which(rest[0])
+        if found is None:
+            raise ConfigError(f"there is no script {rest[0]!r}, and no such command on the PATH")
+        return [found, *rest[1:]]
+    # torchrun starts its ranks with `python -u -m gems_core`.
+    own_flags, own_rest = take_flags(sys.orig_argv[1:])
+    return [sys.executable, *(own_flags if own_rest[:1] == ["-m"] else ()), *words]
 
 
-def _run_script(path: str, main: ModuleType) -> None:
-    with io.open_code(path) as file:
-        content = file.read()
-    code = pkgutil.read_code(io.BytesIO(content)) or compile(content, path, "exec", dont_inherit=True)
-    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    exec(code, vars(main))
+def python_flags(command: Sequence[str]) -> list[str] | None:
+    """The flags of the Python that `command` starts with, or None if it is another kind of program."""
+    words = list(command)
+    if (start := _start_of(command[0])).startswith(b"#!"):
+        words = [*start[2:].partition(b"\n")[0].decode(errors="replace").split(), *words]
+    for position, word in enumerate(words[:2]):  # The first may be env.
+        if word == sys.executable or _PYTHON.fullmatch(os.path.basename(word)):
+            return take_flags(words[position + 1 :])[0]
+    return None
+
+
+def _is_script(name: str) -> bool:
+    if os.path.isdir(name):  # A folder named python or accelerate must not hide the command.
+        return os.path.exists(os.path.join(name, "__main__.py")) or not shutil.which(name)
+    # A script may also lie inside an archive.
+    return (os.path.exists(name) or os.path.isfile(os.path.dirname(name))) and not _is_program(name)
+
+
+def _is_program(name: str) -> bool:
+    executable = os.access(name, os.X_OK) and not os.path.splitext(name)[1].startswith(".py")
+    return executable and _start_of(name).startswith((b"#!", b"\x7fELF"))
+
+
+def _start_of(name: str) -> bytes:
+    if os.path.isfile(name):  # Reading a pipe would use it up.
+        with contextlib.suppress(OSError), open(name, "rb") as file:
+            return file.read(256)
+    return b""

@@ -1,36 +1,55 @@
-"""``gems run``: a script or module as ``python`` would run it, with gems enabled."""
+"""``gems run``: put the options in their variables, and become the program."""
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import json
-import multiprocessing
 import os
+import signal
 import sys
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-import gems_core as gems
-from gems_core.cli.notices import plain_warnings
-from gems_core.cli.options import Backend, Json, Profile, Simulate
-from gems_core.cli.program import execute, require_script
-from gems_core.cli.report import print_calls, summarise
-from gems_core.planning.kernels import watchers
-from gems_core.planning.recording import Call, tally
-from gems_core.tuning.recorded import Recorder
+from gems_core import startup
+from gems_core.cli.options import Backend, Command, Json, Profile, Simulate
+from gems_core.cli.preflight import check_settings
+from gems_core.cli.program import command_for, python_flags, take_flags
+from gems_core.errors import ConfigError
+from gems_core.startup.enabling import PID_VARIABLE, REQUIRED_VARIABLE, required
+from gems_core.startup.notices import say
+from gems_core.startup.reporting import LOG_VARIABLE
+from gems_core.variables import report_format, share
 
-# Everything from the name of the program on belongs to the program.
-CONTEXT = {"allow_interspersed_args": False}
+_SITE = str(Path(startup.__file__).with_name("site"))
+
+
+class RunCommand(Command):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Long options are gems' own, and short ones Python's. From the program on, all is the program's."""
+        valued = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
+        own: list[str] = []
+        flags, rest = take_flags(args)
+        while rest and rest[0].startswith("--") and rest[0] != "--":
+            length = 2 if rest[0] in valued else 1
+            if len(rest) < length:
+                return super().parse_args(ctx, rest)
+            own += rest[:length]
+            more, rest = take_flags(rest[length:])
+            flags += more
+        if rest[:1] == ["--"]:
+            rest = rest[1:]
+        return super().parse_args(ctx, [*own, "--", *flags, *rest])
 
 
 def run(
-    program: Annotated[list[str], typer.Argument(metavar="SCRIPT | -m MODULE [ARGS]...", show_default=False)],
-    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    program: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PROGRAM [ARGS]",
+            help="What python takes (flags, then SCRIPT, -m MODULE, -c CODE or -), or a command.",
+            show_default=False,
+        ),
+    ],
     backend: Backend = None,
     ops: Annotated[
         list[str] | None, typer.Option(help="Only these operators, with commas between (GEMS_OPS).")
@@ -52,18 +71,17 @@ def run(
         bool | None, typer.Option(help="Check indices on the host before each call (GEMS_CHECK_INDICES).")
     ] = None,
     report: Annotated[
-        bool, typer.Option("--report", help="At exit, print the calls to standard error.")
+        bool, typer.Option("--report", help="At exit, print the calls to standard error (GEMS_REPORT).")
     ] = False,
     record_calls: Annotated[
         Path | None,
-        typer.Option(help="Add the calls' layouts, never their data, to this file for gems tune."),
+        typer.Option(help="Add the calls' layouts, never their data, to this file (GEMS_RECORD_CALLS)."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run a Python program unchanged, with its operators served by gems. Keeps its exit status."""
-    if not module:
-        require_script(program[0])
-    settings = {
+    """Run a program unchanged, with gems enabled in it and in every Python process that it starts."""
+    command = command_for(program)
+    settings: dict[str, Any] = {
         "backend": backend,
         "ops": ",".join(ops) if ops else None,
         "exclude": ",".join(exclude) if exclude else None,
@@ -74,47 +92,45 @@ def run(
         "verify": verify if verify_share is None or verify is False else verify_share,
         "check_indices": check_indices,
     }
-    setup = _Setup(settings, report or as_json, as_json, record_calls and record_calls.absolute())
-    setup.apply(worker=False)
-    # Every multiprocessing.Process carries a copy of this, so a spawned worker unpickles the setup.
-    vars(multiprocessing.current_process())["_config"]["gems"] = setup
-    execute(program, module)
+    calls = os.environ.get("GEMS_RECORD_CALLS", "").strip() if record_calls is None else record_calls
+    calls_file = Path(os.path.expanduser(calls)).absolute() if calls else None
+    if report or as_json:
+        os.environ["GEMS_REPORT"] = "json" if as_json else "1"
+    check_settings(settings, calls_file, runs_here=command[0] == sys.executable)
+    _export({**settings, "record_calls": calls_file, "enable": 1})
+    _say_what_may_go_unseen(command)
+    _become(command)
 
 
-@dataclass
-class _Setup:
-    """What the command does to a process before the program runs in it."""
+def _export(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if value is not None:
+            os.environ[f"GEMS_{name.upper()}"] = str(value)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
+    os.environ[PID_VARIABLE] = str(os.getpid())
+    os.environ[REQUIRED_VARIABLE] = "1" if required() else ""
+    os.environ.pop(LOG_VARIABLE, None)
 
-    settings: dict[str, Any]
-    report: bool
-    as_json: bool
-    record_calls: Path | None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.apply(worker=True)
+def _say_what_may_go_unseen(command: list[str]) -> None:
+    """Once this process is the program, only a Python that reads PYTHONPATH can say that nothing happened."""
+    flags = python_flags(command)
+    isolating = next((flag for flag in flags or () if flag in ("-I", "-E", "-S")), None)
+    autoloads = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1"
+    if isolating and (isolating == "-S" or command[0] != sys.executable or not autoloads):
+        say(
+            f"gems: warning: under {isolating}, gems is enabled only if that Python finds it "
+            "and TORCH_DEVICE_BACKEND_AUTOLOAD is not 0"
+        )
+    if (isolating or flags is None) and (report_format() or share(None, "verify")):
+        say("gems: if this command imports torch in no Python process, nothing is served or reported")
 
-    def apply(self, worker: bool) -> None:
-        with plain_warnings():
-            gems.enable(**self.settings)
-        if self.record_calls:
-            watchers.append(Recorder(self.record_calls))
-        if self.report:
-            # At exit, after the program's threads and its own exit handlers.
-            stack = contextlib.ExitStack()
-            stack.callback(self._print, stack.enter_context(tally()), os.getpid(), worker)
-            atexit.register(stack.close)
 
-    def _print(self, counts: Counter[Call], owner: int, worker: bool) -> None:
-        if os.getpid() != owner or (worker and not counts):
-            return
-        rank = os.environ.get("RANK", "").strip()
-        origin = {
-            "rank": int(rank) if rank.isdecimal() else None,
-            "process": multiprocessing.current_process().name if worker else None,
-        }
-        if self.as_json:
-            sys.stderr.write(json.dumps({**summarise(counts.copy()), **origin}) + "\n")
-        else:
-            labels = (f"{name} {value}" for name, value in origin.items() if value is not None)
-            print_calls(counts.copy(), title=", ".join(["gems", *labels]), stderr=True)
+def _become(command: list[str]) -> None:
+    # Python ignores these as it starts, and a program of another kind would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        raise ConfigError(f"cannot run {command[0]}: {error.strerror}") from error

@@ -7,8 +7,7 @@ import shutil
 from pathlib import Path
 from string import Template
 
-import importlib_metadata
-
+from gems_core import __version__
 from gems_core.backends.discovery import plugins
 from gems_core.errors import ConfigError
 
@@ -26,7 +25,7 @@ def write_plugin(typed_name: str, parent: Path) -> tuple[str, Path]:
         "name": name,
         "package": package,
         "distribution": package.replace("_", "-"),
-        "core_version": importlib_metadata.version("gems-core"),
+        "core_version": __version__,
     }
     folder = parent / package
     try:

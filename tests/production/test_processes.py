@@ -3,9 +3,14 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+import torch
+
 HERE = Path(__file__).parent
+GEMS_RUN = ["-m", "gems_core", "run", "--backend=interpreter", "--verify", "--json"]
 
 
 def python(*arguments, **variables):
@@ -18,15 +23,16 @@ def python(*arguments, **variables):
 
 def test_importing_and_enabling_load_no_compiler_and_start_no_device():
     program = """
-import sys, torch
+import sys
 before = set(sys.modules)
-import gems_core as gems
+import gems_core as gems, gems_core.startup
 print(*sorted(set(sys.modules) - before))
+import torch
 gems.ops, gems.explain, gems.prepare, gems.enable("interpreter")
 print("triton" in sys.modules, "torch._dynamo" in sys.modules, torch.cuda.is_initialized())
 """
     lines = python("-c", program).stdout.splitlines()
-    assert lines == ["gems_core gems_core.errors", "False False False"]
+    assert lines == ["gems_core gems_core.errors gems_core.startup", "False False False"]
 
 
 def test_sixteen_processes_start_together_on_an_empty_or_unwritable_cache(tmp_path):
@@ -38,23 +44,65 @@ def test_sixteen_processes_start_together_on_an_empty_or_unwritable_cache(tmp_pa
     assert list(empty.glob("*/gems_copy.cubin")) and not list(passing.glob("gems-*"))
 
 
-def test_ddp_and_dtensor_run_under_torchrun_with_a_report_for_each_rank():
+@pytest.fixture
+def port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    gems_run = ["-m", "gems_core", "run", "--backend=interpreter", "--verify", "--json"]
-    loopback = socket.if_indextoname(1)
-    done = python(
-        *torchrun,
-        f"--master-port={port}",
-        *gems_run,
-        HERE / "distributed_program.py",
-        GLOO_SOCKET_IFNAME=loopback,
-    )
+        return free.getsockname()[1]
+
+
+def served_by_rank(*arguments, **variables):
+    """The operators that each rank's report shows as served. Any other process must keep quiet."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    here_only = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "HF_HUB_OFFLINE": "1"}
+    done = python(*arguments, PATH=path, CUDA_VISIBLE_DEVICES="", **here_only, **variables)
     reports = [json.loads(line) for line in done.stderr.splitlines() if line.startswith("{")]
-    assert sorted(report["rank"] for report in reports) == [0, 1]
-    for report in reports:
-        served = {row["op"] for row in report["calls"] if row["outcome"] == "served"}
+    assert sorted(report["rank"] for report in reports) == [0, 1], done.stderr
+    assert all(report["verified"] == report["served"] for report in reports)
+    assert "gems:" not in done.stderr
+    return [{row["op"] for row in report["calls"] if row["outcome"] == "served"} for report in reports]
+
+
+@pytest.mark.parametrize("outermost", ["torchrun", "gems"])
+def test_ddp_and_dtensor_run_under_torchrun_with_a_report_for_each_rank(outermost, port):
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun = ["-m", "torch.distributed.run", *options]
+    command = [*torchrun, *GEMS_RUN] if outermost == "torchrun" else [*GEMS_RUN, *torchrun]
+    for served in served_by_rank(*command, HERE / "distributed_program.py"):
         assert served >= {"roll", "gather", "scatter_add", "any"}
-        assert report["verified"] == report["served"]
+
+
+@pytest.mark.skipif(not find_spec("lightning"), reason="needs Lightning")
+def test_both_ranks_of_lightnings_ddp_are_served_and_reported(port, tmp_path):
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    for served in served_by_rank(*GEMS_RUN, HERE / "lightning_program.py", tmp_path, **rendezvous):
+        assert served >= {"roll", "gather", "scatter_add"}
+
+
+@pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
+def test_both_ranks_of_accelerate_launch_are_served_and_reported(port, tmp_path):
+    # Its launcher for CPUs needs MPI. This one starts the ranks itself, and the program chooses the CPU.
+    launch = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", "--num_machines=1"]
+    rendezvous = ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    program = HERE / "accelerate_program.py"
+    for served in served_by_rank(*GEMS_RUN, *launch, *rendezvous, program, HF_HOME=str(tmp_path)):
+        assert served >= {"roll", "gather", "scatter_add"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+def test_a_script_chooses_its_allocator_before_importing_torch_and_its_devices_after():
+    program = """
+import os
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+import torch
+assert not torch.cuda.is_initialized()
+if not (child := os.fork()):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os._exit(torch.cuda.is_available())
+assert os.waitpid(child, 0)[1] == 0
+print(torch.arange(4, device="cuda").roll(1).tolist(), torch.cuda.get_allocator_backend())
+"""
+    done = python("-m", "gems_core", "run", "--backend=cuda", "--routing=always", "--report", "-c", program)
+    assert done.stdout == "[3, 0, 1, 2] cudaMallocAsync\n"
+    assert "1 calls served" in done.stderr and "served by cuda" in done.stderr

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.table import Table
-
-from gems_core.planning.recording import Call
+if TYPE_CHECKING:
+    from gems_core.planning.recording import Call
 
 FORMAT_VERSION = 1
 
@@ -33,21 +31,17 @@ def summarise(calls: Iterable[Call] | Mapping[Call, int]) -> dict[str, Any]:
     }
 
 
-def print_calls(
-    calls: Iterable[Call] | Mapping[Call, int], title: str = "gems", stderr: bool = False
-) -> None:
-    report = summarise(calls)
-    console = Console(stderr=stderr, markup=False, highlight=False)
+def as_table(report: dict[str, Any], title: str = "gems") -> str:
+    """Laid out by hand, since a program that is dying of a signal cannot import a library for it."""
     verified = f" ({report['verified']} verified)" if report["verified"] else ""
-    headline = f"{report['served']} calls served{verified}, {report['declined']} left to stock PyTorch"
-    table = Table(box=None, pad_edge=False)
-    for heading in ("operator", "calls", "outcome", "kernel or reason"):
-        table.add_column(heading, justify="right" if heading == "calls" else "left", overflow="fold")
+    lines = [
+        f"{title}: {report['served']} calls served{verified}, {report['declined']} left to stock PyTorch"
+    ]
+    rows = [("operator", "calls", "outcome", "kernel or reason")] if report["calls"] else []
     for row in report["calls"]:
         outcome = f"served by {row['backend']}" if row["backend"] else row["outcome"]
-        table.add_row(row["op"], str(row["calls"]), outcome, row["kernel"] or row["reason"])
-    # One write, so that the reports of several ranks do not interleave.
-    with console:
-        console.print(f"{title}: {headline}", soft_wrap=True)
-        if report["calls"]:
-            console.print(table)
+        rows.append((row["op"], str(row["calls"]), outcome, row["kernel"] or row["reason"] or ""))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for op, calls, outcome, detail in rows:
+        lines.append(f"{op:<{widths[0]}}  {calls:>{widths[1]}}  {outcome:<{widths[2]}}  {detail}")
+    return "\n".join(lines)

@@ -1,0 +1,23 @@
+"""Starting the ``gems`` command. Only the commands that need torch wait for its import."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gems_core.cli.base import base_app
+from gems_core.errors import GemsError
+
+
+def main() -> None:
+    if sys.argv[1:2] in (["run"], ["--version"]):
+        app = base_app()
+    else:
+        # These commands and their workers compare gems with stock PyTorch, so they enable it themselves.
+        os.environ.pop("GEMS_ENABLE", None)
+        from gems_core.cli.app import app
+    try:
+        app(prog_name="gems")
+    except GemsError as error:
+        print(f"gems: {error}", file=sys.stderr)
+        sys.exit(2)

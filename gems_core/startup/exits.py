@@ -1,0 +1,92 @@
+"""Running a function as a process ends: normally, by ``os._exit`` as forked workers do, or by SIGTERM."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found,unused-ignore]
+import _thread
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import os
+from collections.abc import Callable
+from typing import NoReturn
+
+_SIGTERM = _signal.SIGTERM
+
+
+def at_every_exit(last_words: Callable[[], None]) -> None:
+    """Also in forked children. `last_words` may be called twice, from any thread, and must import nothing."""
+    usual_exit = os._exit
+
+    def _exit(status: int) -> NoReturn:
+        try:
+            last_words()
+        finally:
+            usual_exit(status)
+
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # So that it can still be pickled.
+    os._exit = _exit
+    atexit.register(last_words)
+    # Process 1 does not die of SIGTERM, and only the main thread may set a handler.
+    if _signal.getsignal(_SIGTERM) == _signal.SIG_DFL and os.getpid() != 1:
+        with contextlib.suppress(ValueError):
+            _DefaultAction().install(last_words)
+
+
+class _DefaultAction(int):
+    """A handler for SIGTERM that equals ``SIG_DFL``, and so is what `signal.getsignal` reports as that.
+
+    A program that handles the signal only if nothing else does, or that calls the handler before its own,
+    as Lightning does, then behaves as it does without gems.
+    """
+
+    def install(self, last_words: Callable[[], None]) -> None:
+        self._last_words = last_words
+        self._masks: dict[int, set[int]] = {}
+        _signal.signal(_SIGTERM, self)  # The public function would turn it into a plain 0.
+        self._watch()
+        os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._in_child)
+
+    def __call__(self, *details: object) -> None:
+        try:
+            self._last_words()
+        finally:
+            ctypes.CDLL(None).signal(_SIGTERM, None)  # Unlike Python's, it works in any thread.
+            os.kill(os.getpid(), _SIGTERM)
+
+    def _watch(self) -> None:
+        """Python runs no handler while its main thread hangs in a collective, so a thread listens too."""
+        self._pipe = reader, writer = os.pipe()
+        # It writes from the C handler. The text is of no interest.
+        faulthandler.register(_SIGTERM, writer, all_threads=False, chain=True)
+        os.set_blocking(writer, False)
+
+        def listen() -> None:
+            with contextlib.suppress(OSError):
+                if os.read(reader, 1) and _signal.getsignal(_SIGTERM) is self:
+                    self()
+
+        # The thread inherits this mask, so it never takes a signal that the program has blocked.
+        usual = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            _thread.start_new_thread(listen, ())
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, usual)
+
+    def _block(self) -> None:
+        """Until a child has a pipe of its own, its signal would end the parent."""
+        self._masks[_thread.get_ident()] = _signal.pthread_sigmask(_signal.SIG_BLOCK, {_SIGTERM})
+
+    def _unblock(self) -> None:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, self._masks.pop(_thread.get_ident()))
+
+    def _in_child(self) -> None:
+        try:
+            if _signal.getsignal(_SIGTERM) is self:
+                inherited = self._pipe
+                self._watch()
+                for end in inherited:
+                    os.close(end)
+        finally:
+            self._unblock()

@@ -1,0 +1,109 @@
+"""Every process that made a call reports it, however it ends, and a run that did nothing says so."""
+
+import json
+import signal
+
+import pytest
+
+WORKERS = """
+import atexit, multiprocessing, os, signal, subprocess, sys, time, torch
+
+class Job:
+    shift = 1
+
+def work(job, done=None):
+    status = torch.arange(5).roll(job.shift)[0].item()
+    if done:
+        done.set()
+        time.sleep(100)
+    sys.exit(status)
+
+def run(method, name, target=work, args=(Job(),), done=None):
+    worker = multiprocessing.get_context(method).Process(target=target, args=args, name=name)
+    worker.start()
+    if done:
+        done.wait()
+        worker.terminate()
+    worker.join()
+    print(worker.exitcode)
+
+if __name__ == "__main__":
+    atexit.register(lambda: torch.ones(3).flip(0))
+    torch.ones(3).flip(0)
+    for method in ("spawn", "fork", "forkserver"):
+        run(method, method)
+    run("fork", "idle", int, ())
+    done = multiprocessing.get_context("fork").Event()
+    run("fork", "terminated", args=(Job(), done), done=done)
+"""
+
+SIGNALS = "import ctypes, os, signal, sys, threading, time\n"
+KILL = "os.kill(os.getpid(), signal.SIGTERM)\n"
+NO_TORCH = "gems: 0 calls served, 0 left to stock PyTorch, because the program never imported torch\n"
+
+
+def test_workers_of_every_kind_are_served_and_report_their_own_calls(gems_run, write):
+    ended = gems_run("--backend=interpreter", "--json", "--verify-share=100%", write("work.py", WORKERS))
+    assert (ended.status, ended.output.split()) == (0, ["4", "4", "4", "0", "-15"]), ended.errors
+    reports = [json.loads(line) for line in ended.errors.splitlines()]
+    assert [(r["process"], r["verified"], *(call["op"] for call in r["calls"])) for r in reports] == [
+        *((name, 1, "roll") for name in ("spawn", "fork", "forkserver", "terminated")),
+        (None, 2, "flip"),
+    ]
+
+
+def test_a_launcher_keeps_quiet_and_a_run_that_verified_nothing_says_why(gems_run):
+    child = "import torch; x = torch.ones(3); x[x > 0]"
+    code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    lines = gems_run("--backend=interpreter", "--report", "--verify", "-c", code).errors.splitlines()
+    assert lines[0].startswith("gems, pid ") and lines[0].endswith("0 calls served, 1 left to stock PyTorch")
+    assert lines[3:] == ["gems: warning: no call was verified, because no call was served"]
+
+
+def test_the_variables_alone_also_say_that_nothing_was_verified(python):
+    ended = python("-c", "import torch", GEMS_ENABLE="1", GEMS_BACKEND="interpreter", GEMS_VERIFY="1")
+    assert ended.errors.startswith("gems: warning: no call was verified, because no process reported a call")
+
+
+@pytest.mark.parametrize("code", ["pass", "import os, pickle; pickle.loads(pickle.dumps(os._exit))(0)"])
+def test_a_run_that_never_imported_torch_says_so(code, gems_run):
+    assert gems_run("--report", "-c", code) == (0, "", NO_TORCH)
+    assert json.loads(gems_run("--json", "-c", code).errors)["note"] == "the program never imported torch"
+    assert "no call was verified, because the program never" in gems_run("--verify", "-c", code).errors
+
+
+def test_a_command_that_may_start_no_python_is_not_silent(gems_run):
+    assert "nothing is served or reported" in gems_run("--report", "true").errors
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        KILL + "print('survived', flush=True)",
+        # Locking a mutex twice hangs in C, as a collective does, where Python runs no handler.
+        "threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()\n"
+        "mutex = ctypes.create_string_buffer(64)\n"
+        "for _ in range(2): ctypes.CDLL(None).pthread_mutex_lock(mutex)",
+    ],
+    ids=["running", "hung"],
+)
+def test_sigterm_gives_a_report_and_still_ends_the_process(code, gems_run):
+    assert gems_run("--report", "-c", SIGNALS + code) == (-signal.SIGTERM, "", NO_TORCH)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "usual = signal.signal(signal.SIGTERM, lambda *_: print(repr(usual), callable(usual)))\n" + KILL,
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))\n" + KILL,
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n" + KILL,
+        "signal.pthread_sigmask(signal.SIG_BLOCK, {15})\n" + KILL + "time.sleep(0.2); signal.sigwait({15})",
+        "for _ in range(20):\n"
+        "    child = os.fork() or time.sleep(100)\n"
+        "    os.kill(child, signal.SIGTERM), print(os.waitpid(child, 0)[1], flush=True)",
+    ],
+    ids=["handled", "exits", "ignored", "awaited", "sent to new children"],
+)
+def test_a_programs_own_use_of_sigterm_is_as_under_python(code, python, gems_run):
+    program = ["-W", "ignore", "-c", f"{SIGNALS}{code}\nprint('went on')"]
+    assert gems_run("--report", *program) == python(*program)._replace(errors=NO_TORCH)
