@@ -10,7 +10,7 @@ PLUGINS := $(dir $(wildcard gems_*/pyproject.toml plugins/*/pyproject.toml))
 METADATA := pyproject.toml $(PLUGINS:%=%pyproject.toml) constraints.txt
 PYTEST := -m pytest --quiet --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
-.PHONY: demo test lint docs install test-versions test-oldest test-newest
+.PHONY: demo test lint docs install test-lowest test-versions test-oldest test-newest
 
 demo: $(VENV)/demo.installed
 	$(BIN)/gems demo
@@ -26,6 +26,18 @@ lint: install
 
 docs: install
 	$(BIN)/mkdocs build --strict
+
+# The tests that lean on the small dependencies, with the lowest versions that pyproject.toml allows.
+LOWEST := $(abspath $(VENV))/lowest
+LOWEST_TESTS := tests/cli/test_help.py tests/cli/test_info.py tests/cli/test_new.py tests/cli/test_run.py \
+	tests/plugin/test_loading.py tests/plugin/test_public_api.py tests/tuning/test_tables.py \
+	tests/bench/test_rendering.py tests/conformance/test_command.py tests/test_demo.py
+test-lowest: install
+	rm -rf $(LOWEST)
+	$(BIN)/python .ci/lowest_versions.py > $(LOWEST).txt
+	$(BIN)/python $(INSTALL) --no-warn-conflicts --target $(LOWEST) --requirement $(LOWEST).txt
+	OMP_NUM_THREADS=1 PYTHONPATH=$(LOWEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python $(PYTEST) -p xdist.plugin $(LOWEST_TESTS)
 
 # The core's tests at both ends of the supported range. These need micromamba, for conda-forge's CPU builds of torch.
 test-versions: test-oldest test-newest
