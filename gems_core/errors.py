@@ -17,6 +17,10 @@ class FallbackError(GemsError):
     """No kernel can serve a call, and the fallback policy is ``error``."""
 
 
+class NoKernelError(FallbackError, NotImplementedError):
+    """No kernel can serve a call, and the device has no stock kernel to fall back on."""
+
+
 class SimulationError(GemsError):
     """A kernel broke a rule of the hardware that it was simulated on."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import math
 import multiprocessing
 import os
 import signal
@@ -47,17 +48,19 @@ class WorkerPool(Generic[Job, Answer]):
         self._make_handler, self._size, self._timeout_s = make_handler, size, timeout_s
         self._workers: list[_Worker[Job, Answer]] = []
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Answer | WorkerLost]]:
-        """Each job with its answer, as they finish. The workers stay for the next run, until `close`."""
+    def run(
+        self, jobs: Iterable[Job], deadline: float = math.inf
+    ) -> Iterator[tuple[Job, Answer | WorkerLost]]:
+        """Each job with its answer, as they finish and until `deadline`. The workers stay until `close`."""
         waiting, workers = deque(jobs), self._workers
-        while waiting or any(worker.batch for worker in workers):
+        while (waiting or any(worker.batch for worker in workers)) and time.monotonic() < deadline:
             while len(workers) < self._size and len(waiting) > sum(not worker.batch for worker in workers):
                 workers.append(_Worker(self._make_handler, self._timeout_s))
             for worker in workers:
                 if worker.ready and not worker.batch and waiting:
                     worker.assign(self._next_batch(waiting))
             busy = [worker for worker in workers if worker.busy]
-            soonest = min(worker.deadline for worker in busy)
+            soonest = min(deadline, *(worker.deadline for worker in busy))
             readable = wait([worker.pipe for worker in busy], max(soonest - time.monotonic(), 0))
             for worker in busy:
                 if worker.pipe in readable or worker.deadline <= time.monotonic():

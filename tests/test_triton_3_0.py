@@ -97,7 +97,7 @@ def compile_backend(backend):
     import triton
 
     import gems_core as gems
-    from gems_core._compat.triton_private import compile_offline
+    from gems_core._compat.triton_compile import compile_offline
     from gems_core.backends.discovery import plugins
     from gems_core.direct.explain import chosen_plans
     from gems_core.runtime.offline import variants

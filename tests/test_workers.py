@@ -55,6 +55,11 @@ def test_a_lost_worker_costs_one_job_of_its_batch(job, reason):
     assert lost == [(job, WorkerLost(f"the worker process {reason}"))]
 
 
+def test_a_run_ends_at_its_deadline():
+    with closing(WorkerPool(make_handler, 1, 60)) as pool:
+        assert list(pool.run(["hang"], deadline=time.monotonic() + 0.2)) == []
+
+
 def test_a_worker_that_is_unfit_answers_and_is_replaced():
     (_, first), (_, unfit), (_, last) = answers([0, "unfit", 1])
     assert first == unfit != last and isinstance(last, int)

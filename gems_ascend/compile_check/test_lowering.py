@@ -9,7 +9,7 @@ import vendor
 
 from gems_ascend import chips
 from gems_ascend.kernels import gathers, scatters
-from gems_core._compat.triton_private import Address, compile_offline
+from gems_core._compat.triton_compile import Address, compile_offline
 from gems_core.conformance.calls import CaseCall
 
 PER_ELEMENT = "per-element access"

@@ -13,16 +13,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 has_names: Callable[[torch.Tensor], bool] = getattr(torch.Tensor, "has_names", lambda tensor: False)
 
 
-def unregister(library: torch.library.Library) -> None:
-    """Remove a library's kernels now. Without the private method, dropping the last reference does."""
-    getattr(library, "_destroy", lambda: None)()
-
-
-def registrations(name: str, key: str) -> list[str]:
-    """A line for each kernel that an overload has at exactly this dispatch key."""
-    return [line for line in torch._C._dispatch_dump(name).splitlines() if line.startswith(key)]
-
-
 def overload_name(function: Any) -> str:
     """The name of an operator overload that a dispatch mode was given, as in ``aten::any.dim``."""
     return str(function.name())
@@ -106,11 +96,6 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowAutograd()
 
 
-def schema_of(function: Any) -> str:
-    """An operator overload's schema, as in ``aten::flip(Tensor self, int[] dims) -> Tensor``."""
-    return str(function._schema)
-
-
 def is_overload(value: object) -> bool:
     """Whether `value` is one overload of an operator, such as ``torch.ops.aten.any.dim``."""
     return isinstance(value, torch._ops.OpOverload)
@@ -121,18 +106,75 @@ def has_kernel(function: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(function.name(), key))
 
 
+def is_dispatched(function: Any) -> bool:
+    """False for an overload that only TorchScript has."""
+    return bool(torch._C._dispatch_has_kernel(function.name()))
+
+
+def reaches_composite(function: Any, tensors: list[torch.Tensor]) -> bool:
+    """Whether ATen builds `function` out of other operators for these tensors, beneath autograd."""
+    if not (tensors and function.namespace == "aten" and is_dispatched(function) and all(map(is_plain, tensors))):
+        return False
+    device_key = torch._C._dispatch_key_for_device(tensors[0].device.type)
+    return has_kernel(function, "CompositeExplicitAutograd") and not has_kernel(function, device_key)
+
+
+def call_composite(function: Any, args: Any, kwargs: Any) -> Any:
+    return function._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
 class Parameter(NamedTuple):
+    """An argument or a result in a schema."""
+
     name: str
     kind: str
-    """As in ``Tensor`` or ``List[int]``."""
+    """As in ``Tensor``, ``List[int]`` or ``Optional[ScalarType]``."""
     default: Any
     keyword_only: bool
+    is_out: bool
+    is_written: bool
+    has_alias: bool
+    aliases: frozenset[str]
 
 
-def schema_parameters(function: Any) -> list[Parameter]:
-    return [Parameter(a.name, str(a.type), a.default_value, a.kwarg_only) for a in function._schema.arguments]
+# A schema gives these defaults by number, though a call gives the objects.
+_ENUMERATED: dict[str, dict[int, Any]] = {
+    "MemoryFormat": {0: torch.contiguous_format},
+    "Layout": {0: torch.strided},
+    "ScalarType": {4: torch.int64, 6: torch.float32},
+}
 
 
-def key_set(dispatch_key: str) -> Any:
-    """The set of one dispatch key, as a kernel registered for a device receives it."""
-    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(dispatch_key))
+def parameters_and_returns(function: Any) -> tuple[tuple[Parameter, ...], tuple[Parameter, ...]]:
+    def read(argument: Any) -> Parameter:
+        kind, alias, default = str(argument.real_type), argument.alias_info, argument.default_value
+        if type(default) is int:
+            default = _ENUMERATED.get(kind.removeprefix("Optional[").removesuffix("]"), {}).get(
+                default, default
+            )
+        written, aliases = bool(alias and alias.is_write), frozenset(alias.before_set if alias else ())
+        return Parameter(
+            argument.name, kind, default, argument.kwarg_only, argument.is_out, written, bool(alias), aliases
+        )
+
+    return tuple(map(read, function._schema.arguments)), tuple(map(read, function._schema.returns))
+
+
+def schema_text(function: Any) -> str:
+    """As in ``aten::flip(Tensor self, int[] dims) -> Tensor``."""
+    return str(function._schema)
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` has names, or values that are not simply those in its memory."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() or has_names(tensor)
+
+
+def _address_for_reading(tensor: torch.Tensor) -> int:
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
+
+
+const_data_ptr: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_data_ptr", _address_for_reading)
+"""Unlike ``data_ptr``, it does not copy a tensor whose storage is shared until written."""
+
+without_torch_function = torch._C.DisableTorchFunction

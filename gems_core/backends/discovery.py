@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,10 +13,10 @@ import pluggy
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from gems_core.backends import interpreter
-from gems_core.backends.added import as_row
 from gems_core.errors import BackendError
-from gems_core.operators import registry
-from gems_core.plugin import API_VERSION, Backend, Kernel, Operator, Unavailable
+from gems_core.interrupts import raise_if_interrupt
+from gems_core.operators.registry import Overload, built_in
+from gems_core.plugin import API_VERSION, Backend, Driver, Kernel, Operator, Unavailable
 from gems_core.plugin.declarations import PROJECT, Hooks
 
 T = TypeVar("T")
@@ -63,8 +63,20 @@ class Plugin:
             raise BackendError(f"two of its kernels for {backend} have the Kernel.name {repeated!r}")
         return kernels
 
+    def driver(self, backend: Backend) -> Driver | None:
+        """What this plugin offers `backend`, or `BackendError`."""
+        try:
+            driver = next(iter(self.hooks.gems_driver(backend=backend) if self.hooks else ()), None)
+        except PLUGIN_ERRORS as error:
+            raise BackendError(f"its driver for {backend.name} failed to load: {describe(error)}") from error
+        if not isinstance(driver, Driver | None):
+            raise BackendError(f"gems_driver must return a Driver or None, not {driver!r:.80}")
+        return driver
+
 
 def describe(error: BaseException) -> str:
+    """Words for a plugin's failure. An exception from a signal handler is none, and is raised again."""
+    raise_if_interrupt(error)
     return str(error) if isinstance(error, BackendError) else f"{type(error).__name__}: {error}"
 
 
@@ -75,11 +87,10 @@ class Plugins:
         self.found = [
             Plugin("interpreter", "gems-core", importlib_metadata.version("gems-core"), interpreter.BACKEND)
         ]
-        self.operators = dict(registry.operators())
-        """The core's operators, and then those that plugins add."""
-        self.overloads = {overload.qualified_name: overload for overload in registry.overloads()}
-        self.added: dict[str, Operator] = {}
-        """The declarations of the operators that plugins add."""
+        self.operators: dict[str, list[Operator]] = {}
+        """The declarations under each name: the core's, and then those that plugins add."""
+        self.overloads: dict[str, Overload] = {}
+        self._declare(built_in(), "gems-core")
         for entry in sorted(
             importlib_metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name
         ):
@@ -98,19 +109,27 @@ class Plugins:
         backend = next(iter(hooks.gems_backend()), None)
         if not isinstance(backend, Backend | None):
             raise BackendError(f"gems_backend must return a Backend or None, not {backend!r:.80}")
-        declarations = _declared(hooks.gems_operators(), Operator, "gems_operators")
-        rows = [as_row(declared) for declared in declarations]
-        names = tuple(row.name for row in rows)
-        for taken in (name for name in names if name in self.operators or names.count(name) > 1):
-            owners = (plugin.distribution for plugin in self.found if taken in plugin.operators)
-            first = next(owners, "gems-core") if taken in self.operators else distribution
-            raise BackendError(f"the operator {taken!r} is declared by {first}, and again by {distribution}")
-        for row, declared in zip(rows, declarations, strict=True):
-            overload = registry.Overload(row, *row.overloads)
-            self.operators[row.name], self.added[row.name] = row, declared
-            self.overloads[overload.qualified_name] = overload
+        names = self._declare(_declared(hooks.gems_operators(), Operator, "gems_operators"), distribution)
         known_as = backend.name if backend else name.lower()
         self.found.append(Plugin(known_as, distribution, version, backend, None, names, hooks))
+
+    def _declare(self, declarations: Sequence[Operator], distribution: str) -> tuple[str, ...]:
+        overloads = [
+            Overload(declared, function) for declared in declarations for function in declared.functions
+        ]
+        qualified = [overload.qualified_name for overload in overloads]
+        for overload in overloads:
+            earlier = self.overloads.get(overload.qualified_name, overload).operator.name
+            owners = (plugin.distribution for plugin in self.found if earlier in plugin.operators)
+            if earlier in self.operators or qualified.count(overload.qualified_name) > 1:
+                first = next(owners, "gems-core") if earlier in self.operators else distribution
+                raise BackendError(
+                    f"the operator {earlier!r} is declared by {first}, and again by {distribution}"
+                )
+        self.overloads.update(zip(qualified, overloads, strict=True))
+        for declared in declarations:
+            self.operators.setdefault(declared.name, []).append(declared)
+        return tuple(dict.fromkeys(declared.name for declared in declarations))
 
     def named(self, name: str) -> Plugin:
         first, *others = (plugin for plugin in self.found if plugin.name == name)

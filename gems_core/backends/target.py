@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from gems_core.backends import interpreter, tables
 from gems_core.backends.discovery import Plugin, plugins
 from gems_core.caller import caller
 from gems_core.errors import BackendError, ConfigError, GemsWarning
-from gems_core.plugin import Backend, Hardware, Kernel
+from gems_core.operators.registry import built_in
+from gems_core.plugin import Backend, Driver, Hardware, Kernel
 from gems_core.variables import choice, given, switch
+
+T = TypeVar("T")
 
 _HOW_TO_SIMULATE = "pass --simulate or simulate=True, or set GEMS_SIMULATE=1"
 
@@ -62,19 +66,32 @@ class Target:
         measured = self.table(self.hardware()).stock_wins_below if tuned else {}
         return {**self.backend.stock_wins_below, **measured}
 
+    def smallest_served(self, operator: str) -> int:
+        """The size under which ``routing="fastest"`` leaves a call to stock PyTorch."""
+        is_built_in = plugins().operators[operator][0] in built_in()
+        return self.stock_wins_below.get(operator, self.stock_wins_below.get("*", 0) if is_built_in else 0)
+
+    @functools.cached_property
+    def driver(self) -> Driver | None:
+        """The first that a plugin offers, the backend's own before the others."""
+        return next(filter(None, self._from_each_plugin(lambda plugin: plugin.driver(self.backend))), None)
+
     @functools.cached_property
     def kernels(self) -> list[Kernel]:
         """In the order to ask. A plugin whose kernels fail to load is left out, with a warning."""
         from gems_core.portable import KERNELS  # Imports Triton, which enabling alone should not.
 
-        name, offered = self.backend.name, []
-        for plugin in sorted(plugins().found, key=lambda plugin: plugin.name != name):
+        lists = self._from_each_plugin(lambda plugin: plugin.kernels(self.backend.name))
+        offered = (kernel for kernels in lists for kernel in kernels)
+        return [*sorted(offered, key=lambda kernel: -kernel.priority), *KERNELS]
+
+    def _from_each_plugin(self, ask: Callable[[Plugin], T]) -> Iterator[T]:
+        for plugin in sorted(plugins().found, key=lambda plugin: plugin.name != self.backend.name):
             try:
-                offered += plugin.kernels(name)
+                yield ask(plugin)
             except BackendError as error:
                 message = f"gems runs without {plugin.distribution}, because {error}"
                 warnings.warn(message, GemsWarning, stacklevel=caller()[1])
-        return [*sorted(offered, key=lambda kernel: -kernel.priority), *KERNELS]
 
 
 def resolve(

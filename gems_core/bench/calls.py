@@ -37,9 +37,6 @@ class BenchCall:
             self.args[0].copy_(self.initial)
 
 
-Call = BenchCall
-
-
 def size(*tensors: Tensor) -> int:
     return sum(t.numel() * t.element_size() for t in tensors)
 

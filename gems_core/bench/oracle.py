@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from gems_core.bench.calls import Call
+from gems_core.bench.calls import BenchCall
 from gems_core.checking.comparison import (
     accumulation_error,
     beyond,
@@ -34,7 +34,7 @@ class WrongResult(GemsError):
 class Oracle:
     """What a call should return: stock's result, or the float64 one where it accumulates."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: BenchCall) -> None:
         self._call = call
         self._bound: Tensor | None = None
         call.reset()

@@ -88,7 +88,7 @@ class Row:
         us = self.result(GEMS).us
         return None if us is None or self.repeat_us is None else us - self.repeat_us
 
-    def note_calls(self, calls: Sequence[recording.Call]) -> None:
+    def note_calls(self, calls: Sequence[recording.CallRecord]) -> None:
         self.kernels = sorted({call.kernel for call in calls if call.kernel})
         declines = Counter(
             f"{call.op} {call.outcome}: {call.reason}" for call in calls if call.outcome != "served"

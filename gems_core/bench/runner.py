@@ -16,7 +16,7 @@ from gems_core.bench.report import GEMS, PROFILER, Report, Result, Row
 from gems_core.bench.subject import BenchSubject
 from gems_core.bench.timing import Device
 from gems_core.bench.workloads import set_of
-from gems_core.dispatch.gate import library
+from gems_core.dispatch.gate import unavailable_reason
 from gems_core.dispatch.settings import read_policy
 from gems_core.errors import BackendError
 from gems_core.workers import Handler, WorkerLost, WorkerPool, WorkerStartError
@@ -44,7 +44,7 @@ def prepare(backend: str | None, routing: str | None, peers: Sequence[str]) -> t
     versions = {"plugin": str(target.version), "torch": str(torch.__version__), "Triton": triton.__version__}
     today = datetime.now(timezone.utc).date().isoformat()
     report = Report(
-        name, target.hardware().name, routing, today, versions, list(peers), gate=not library.absence()
+        name, target.hardware().name, routing, today, versions, list(peers), gate=not unavailable_reason(target)
     )
     return BenchSubject(name, target.device_type, routing), report
 

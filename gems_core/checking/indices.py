@@ -12,36 +12,41 @@ from gems_core._compat.torch_private import is_plain
 from gems_core.backends.target import Target
 from gems_core.caller import location
 from gems_core.errors import IndexRangeError
-from gems_core.operators.lowering import INDEX_DTYPES, IndexRange, Unsupported
 from gems_core.operators.registry import Overload
-from gems_core.planning.arguments import Args, Kwargs, described, tensors_of
-from gems_core.planning.kernels import lower
-from gems_core.problems import Copy, Truth
+from gems_core.planning.calls import Call, tensors_of
+from gems_core.planning.lowering import described, lower
+from gems_core.plugin.lowering import INDEX_DTYPES, IndexRange
+from gems_core.plugin.operands import Unsupported
 
 Bounded = tuple[Tensor, int, int]
 """An index, the lowest value that it may hold, and the size of the axis that it addresses."""
 
 
-def capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     """Whether a graph is being captured, which reading a value back from the device would ruin."""
-    if device.type == "cpu":
-        return False
-    return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())
+    ask = device.type != "cpu" and getattr(
+        torch.get_device_module(device), "is_current_stream_capturing", None
+    )
+    return bool(ask and ask())
 
 
 def bounded(ranges: Iterable[IndexRange], tensors: list[Tensor]) -> list[Bounded]:
     return [(tensors[allowed.slot], allowed.low, allowed.high) for allowed in ranges]
 
 
-def indices_of(target: Target, overload: Overload, args: Args, kwargs: Kwargs) -> list[Bounded]:
+def indices_of(target: Target, call: Call) -> list[Bounded]:
     """The indices of a call that has no plan, as far as its arguments make sense."""
-    if overload.operator.problem in (Copy, Truth) or not all(map(is_plain, tensors_of(args, kwargs))):
+    if not all(map(is_plain, tensors_of(call.args, call.kwargs))):
         return []
-    if overload.operator.name in ("index", "index_put"):
-        return list(_advanced(args[0], args[1]))
-    args = described(overload, args)
+    # That second parameter is how ATen spells a subscript.
+    if [parameter.kind for parameter in call.overload.schema.parameters[:2]] == [
+        "Tensor",
+        "List[Optional[Tensor]]",
+    ]:
+        return list(_advanced(*call.args[:2]))
+    call.read(target.device_type)
     with contextlib.suppress(Unsupported):
-        return bounded(lower(target, overload, args, kwargs).lowering.index_ranges, tensors_of(args, kwargs))
+        return bounded(lower(target, call.signature, described(call)).lowering.index_ranges, call.tensors)
     return []
 
 

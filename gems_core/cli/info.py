@@ -17,7 +17,7 @@ from gems_core.backends.discovery import PLUGIN_ERRORS, Plugin, describe, plugin
 from gems_core.backends.interpreter import triton_missing
 from gems_core.backends.target import Target, resolve
 from gems_core.cli.options import Json
-from gems_core.dispatch.gate import library
+from gems_core.dispatch.gate import unavailable_reason
 from gems_core.errors import BackendError, GemsError
 from gems_core.plugin import API_VERSION, Hardware
 
@@ -29,7 +29,7 @@ def info(as_json: Json = False) -> None:
     try:
         target = resolve()
         selected, fault = target and target.backend.name, None
-        gate = (library.absence() or "ready") if target and not target.simulated else None
+        gate = (unavailable_reason(target) or "ready") if target and not target.simulated else None
     except GemsError as error:
         selected, fault, gate = None, str(error), None
     report = {

@@ -12,13 +12,13 @@ from gems_core.checking.reference import HeldCall
 from gems_core.checking.reproducer import Reproducer, load
 from gems_core.checking.snapshot import Snapshot
 from gems_core.cli.options import Backend, Json, Profile, Simulate
-from gems_core.direct.intercept import Captured, serve
+from gems_core.direct.intercept import serve
 from gems_core.dispatch.router import Router
 from gems_core.dispatch.session import Session
 from gems_core.errors import BackendError, ConfigError, GemsError, VerificationError
-from gems_core.planning.arguments import map_tensors
+from gems_core.planning.calls import Call, map_tensors
 from gems_core.planning.recording import record
-from gems_core.planning.stock import deterministic_mode, torch_operator
+from gems_core.planning.stock import deterministic_mode
 from gems_core.variables import given, switch
 
 FORMAT_VERSION = 1
@@ -78,4 +78,4 @@ def _run(router: Router, call: HeldCall) -> None:
     device = router.target.device_type
     arguments = map_tensors(lambda held: held.restored(device), call.args, call.kwargs, kind=Snapshot)
     with deterministic_mode("error" if call.deterministic else "default"):
-        serve(router, Captured(call.overload, torch_operator(call.overload), *arguments))
+        serve(router, Call(call.overload, call.overload.function, *arguments))

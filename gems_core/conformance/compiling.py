@@ -34,7 +34,7 @@ def compile_cases(
     With `kernels`, a prefix of kernel names or several, it takes every plan that those kernels offer,
     whether or not it would be chosen. The first that does not compile raises `BackendError`.
     """
-    from gems_core._compat.triton_private import compile_offline
+    from gems_core._compat.triton_compile import compile_offline
     from gems_core.runtime.offline import variants
 
     with Subject.find(backend, True, profile).serving():

@@ -10,6 +10,7 @@ from gems_core.conformance.checks import dtype_name
 from gems_core.conformance.report import FORMAT, MIXED, VERSION, Report
 from gems_core.conformance.suites.sweeps import DTYPES
 from gems_core.files import read_versioned
+from gems_core.text import printable
 
 MARKS = {"passed": "", "declined": "d", "failed": "F", "expected failure": "x", "skipped": "s"}
 LEGEND = "Checks passed; d declined with the result intact, F failed, x failed as expected, s skipped."
@@ -71,7 +72,7 @@ def markdown(report: Report) -> str:
         parts.append("## Failures")
     for failure in report["failures"]:
         lines = [*failure["reason"].splitlines(), f"$ {failure['rerun']}"]
-        parts += [f"### {_escape(failure['id'])}", "\n".join(f"    {line}" for line in lines)]
+        parts += [f"### {_escape(failure['id'])}", "\n".join(f"    {printable(line)}" for line in lines)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -113,7 +114,7 @@ def _short(dtype: str) -> str:
 
 def _escape(text: str) -> str:
     # An underscore inside a word is not emphasis.
-    return re.sub(r"[\\`*\[\]<>|&]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&]|\b_|_\b", r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

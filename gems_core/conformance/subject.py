@@ -58,7 +58,7 @@ class Subject:
     def require_runnable(self) -> None:
         """Refuse once what every check would fail on. Planning and compiling need no interpreter."""
         if self.simulated:
-            from gems_core._compat.triton_private import require_interpreter
+            from gems_core._compat.triton_interpreter import require_interpreter
 
             require_interpreter()
 

@@ -7,55 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gems_core._compat.torch_private import below_autograd, hide_from_dynamo
-from gems_core.direct.intercept import (
-    Captured,
-    current_session,
-    intercept_with_extras,
-    is_differentiated,
-    serve,
-    trace,
-)
-from gems_core.direct.tracing import NAMESPACE, parameters, twinned
-from gems_core.operators.registry import Overload, overloads
-from gems_core.planning.stock import EXTRAS, call_stock, torch_operator
+from gems_core._compat.torch_private import below_autograd, hide_from_dynamo, schema_text
+from gems_core.backends.discovery import plugins
+from gems_core.direct.intercept import current_session, intercept_with_flags, is_differentiated, serve
+from gems_core.direct.tracing import NAMESPACE, custom_op, functional_overload, trace
+from gems_core.operators.registry import Overload
+from gems_core.planning.calls import Call
+from gems_core.planning.stock import call_stock
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def define_twins() -> None:
-    for overload in overloads():
-        if twinned(overload) == overload:
+def define_custom_ops() -> None:
+    for overload in plugins().overloads.values():
+        if functional_overload(overload) is overload.function:
             _define(overload)
 
 
 def _define(overload: Overload) -> None:
-    stock, extra = torch_operator(overload), EXTRAS.get(overload.operator.name)
-    listed = parameters(overload) + (f", bool {extra}=False" if extra else "")
+    stock, flags = overload.function, overload.operator.flags
+    parameters = schema_text(stock).partition("(")[2].rpartition(") -> ")[0]
+    parameters += "".join(f", bool {flag}=False" for flag in flags)
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-    _library.define(f"{overload.name}({listed}) -> Tensor", tags=tags)
-    twin = torch_operator(overload, NAMESPACE)
+    _library.define(f"{overload.name}({parameters}) -> Tensor", tags=tags)
 
     # A compiler holds results to the fake's strides, and ATen's fakes do not always give its real ones.
     @hide_from_dynamo
     def run(*args: Any, **kwargs: Any) -> Tensor:
         router = current_session().direct_router
         if router is None:
-            return call_stock(stock, args, kwargs).contiguous()
-        return serve(router, Captured(overload, stock, args, kwargs)).contiguous()
+            return call_stock(overload, args, kwargs).contiguous()
+        return serve(router, Call(overload, stock, args, kwargs)).contiguous()
 
     def fake(*args: Any, **kwargs: Any) -> Tensor:
-        result = call_stock(stock, args, kwargs)
+        result = call_stock(overload, args, kwargs)
         return result.new_empty(result.shape)
 
     @hide_from_dynamo
     def differentiate(*args: Any, **kwargs: Any) -> Tensor:
-        """ATen's operator records its own derivative, and is swapped for the twin beneath autograd."""
+        """ATen's operator records its own derivative, and is swapped for the custom one beneath autograd."""
         if is_differentiated(args, kwargs):
-            return intercept_with_extras(trace, stock, args, kwargs, extra)
+            return intercept_with_flags(trace, stock, args, kwargs, flags)
         with below_autograd():
-            return twin(*args, **kwargs)
+            return custom_op(stock)(*args, **kwargs)
 
     _library.impl(overload.name, run, "CompositeExplicitAutograd")
     _library.impl(overload.name, differentiate, "Autograd")
-    torch.library.register_fake(twin, fake, lib=_library)
+    torch.library.register_fake(custom_op(stock), fake, lib=_library)

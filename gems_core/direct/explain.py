@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gems_core.direct.intercept import Captured, DirectOperator, capture, current_session
-from gems_core.dispatch.router import TOO_SMALL, Router
-from gems_core.operators.lowering import Operand, Unsupported
-from gems_core.planning.arguments import described
-from gems_core.planning.kernels import lower
-from gems_core.planning.routes import offers
-from gems_core.plugin import Plan
+from gems_core.direct.intercept import DirectOperator, capture, current_session, obstacle, with_real_stock
+from gems_core.dispatch.router import Router
+from gems_core.planning.calls import Call
+from gems_core.planning.kernels import Choices, offers
+from gems_core.planning.lowering import described, lower
+from gems_core.planning.planner import TOO_SMALL, Planner, is_too_small
+from gems_core.planning.stock import unobserved
+from gems_core.plugin import Operand, Plan
+from gems_core.plugin.operands import Unsupported
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Explanation:
     """Why stock PyTorch would run."""
     candidates: tuple[Candidate, ...] = ()
     """Every kernel for each of the call's problems, in the order that they are asked."""
+    pins: tuple[str, ...] = ()
+    """Each place that ties the plan to one value of a size, so that another value is planned again."""
 
     @property
     def kernel(self) -> str | None:
@@ -50,7 +54,8 @@ class Explanation:
         lines = (
             f"  {c.kernel}: {c.verdict}" + (f" ({c.reason})" if c.reason else "") for c in self.candidates
         )
-        return "\n".join([f"{self.overload}: {outcome}", *lines])
+        pins = (f"  a size is pinned by {place}" for place in self.pins)
+        return "\n".join([f"{self.overload}: {outcome}", *lines, *pins])
 
 
 def chosen_plans(explanation: Explanation) -> list[tuple[Plan, Mapping[str, Operand]]]:
@@ -65,35 +70,45 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     router, name = session.direct_router if direct else session.router, call.overload.operator.name
     if router is None:
         return Explanation(name, call.overload.name, None, "no backend has found its hardware")
-    reason = None
+    if reason := obstacle(router, call):
+        return Explanation(name, call.overload.name, None, reason)
     if not direct and name not in session.policy.operators:
         reason = "the settings ops and exclude leave this operator out"
-    elif call.overload.operator.size(call.args) < router.smallest(call.overload):
+    with unobserved():
+        return _explained(router, with_real_stock(router, call).read(router.target.device_type), reason)
+
+
+def _explained(router: Router, call: Call, reason: str | None) -> Explanation:
+    choices = router.choices if call.stock else replace(router.choices, routing="always")
+    if not reason and is_too_small(choices, call.overload, described(call)):
         reason = TOO_SMALL
     try:
-        candidates, reason = _candidates(router, call, reason)
+        candidates, reason = _candidates(choices, call, reason or router.refusal(call))
     except Unsupported as unsupported:
         candidates, reason = [], str(unsupported)
+    # Without stock, so that no kernel is launched to try a rare dtype.
+    pins = () if reason else Planner(choices, call.signature, None, compiles=False).pins(call.inputs)
     backend = None if reason else router.target.backend.name
-    return Explanation(name, call.overload.name, backend, reason, tuple(candidates))
+    return Explanation(
+        call.overload.operator.name, call.overload.name, backend, reason, tuple(candidates), pins
+    )
 
 
-def _candidates(router: Router, call: Captured, reason: str | None) -> tuple[list[Candidate], str | None]:
+def _candidates(choices: Choices, call: Call, reason: str | None) -> tuple[list[Candidate], str | None]:
     """All verdicts, and the reason for stock PyTorch to run, if `reason` or the verdicts give one."""
-    lowered = lower(router.target, call.overload, described(call.overload, call.args), call.kwargs)
-    hardware = router.target.hardware(lowered.device.index or 0)
+    lowered = lower(choices.target, call.signature, described(call))
     candidates = []
-    for task in lowered.lowering.tasks:
-        operands, settled = lowered.operands(task), False
-        for kernel, verdict, why, plan in offers(
-            router.target, lowered, task, hardware, router.routing, router.config
-        ):
+    for bound in lowered.lowering.problems:
+        settled = False
+        for kernel, verdict, why, plan in offers(choices, lowered, bound):
             decides = plan is not None and not (settled or reason)
             if decides and verdict == "slower":
                 reason = f"{kernel.name}: {why}"
             chosen = decides and verdict == "able"
             candidates.append(
-                Candidate(kernel.name, "chosen" if chosen else verdict, why, task.problem, plan, operands)
+                Candidate(
+                    kernel.name, "chosen" if chosen else verdict, why, bound.problem, plan, bound.operands
+                )
             )
             settled |= plan is not None
         if not settled:

@@ -8,42 +8,35 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from gems_core._compat.torch_private import (
     LocalDispatchMode,
+    call_composite,
+    reaches_composite,
     hide_from_dynamo,
+    is_plain,
     overload_name,
     under_dispatch_mode,
     under_function_transform,
 )
-from gems_core.backends.discovery import plugins
-from gems_core.direct.tracing import call_twin
-from gems_core.dispatch.router import TOO_SMALL, Router, declined
+from gems_core.backends.discovery import Plugins, plugins
+from gems_core.direct.tracing import trace
+from gems_core.dispatch.overrides import has_stock_kernel
+from gems_core.dispatch.router import Router
 from gems_core.dispatch.session import Session, active
 from gems_core.errors import GemsError
-from gems_core.operators.lowering import Unsupported
-from gems_core.operators.registry import Overload
-from gems_core.planning.arguments import Args, Kwargs, tensors_of
-from gems_core.planning.kernels import require_servable
-from gems_core.planning.stock import EXTRAS, Stock, without_extras
+from gems_core.planning.calls import Args, Call, Kwargs, tensors_of
+from gems_core.planning.planner import declined
+from gems_core.planning.stock import unobserved, without_flags
 
 _VARIABLES = [f"GEMS_{name.upper()}" for name in (*inspect.signature(Session).parameters, "cache_dir")]
 
-
-@dataclass(frozen=True)
-class Captured:
-    """A call as the dispatcher sees it."""
-
-    overload: Overload
-    stock: Stock
-    args: Args
-    kwargs: Kwargs
+Handler = Callable[[Call], Any]
 
 
 def current_session() -> Session:
@@ -57,46 +50,56 @@ def _session_for(values: tuple[str | None, ...]) -> Session:
 
 
 class _Intercept(LocalDispatchMode):
-    def __init__(self, handle: Callable[[Captured], Any]) -> None:
+    """With `opens_composites`, it also catches the operators that stock builds another out of."""
+
+    def __init__(self, handle: Handler, opens_composites: bool) -> None:
         super().__init__()
-        self._handle = handle
+        self._handle, self._opens_composites = handle, opens_composites
 
     @hide_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        overload = plugins().overloads.get(overload_name(func))
-        if overload is None:
-            return func(*args, **(kwargs or {}))
-        return self._handle(Captured(overload, func, args, kwargs or {}))
+        kwargs = kwargs or {}
+        if overload := plugins().overloads.get(overload_name(func)):
+            return self._handle(Call(overload, func, args, kwargs))
+        if self._opens_composites and reaches_composite(func, tensors_of(args, kwargs)):
+            with self:
+                return call_composite(func, args, kwargs)
+        return func(*args, **kwargs)
 
 
 def intercept(
-    handle: Callable[[Captured], Any], function: Callable[..., Any], args: Args, kwargs: Kwargs
+    handle: Handler, function: Callable[..., Any], args: Args, kwargs: Kwargs, opens_composites: bool = False
 ) -> Any:
     """Call `function`, with `handle` in place of each operator of gems that it reaches."""
-    with _Intercept(handle):
+    with _Intercept(handle, opens_composites):
         return function(*args, **kwargs)
 
 
-def serve(router: Router, call: Captured) -> Any:
-    """What an override does, for tensors that the dispatcher has not yet sorted by kind and device."""
-    arguments = (call.overload, call.stock, call.args, call.kwargs)
-    tensors = tensors_of(call.args, call.kwargs)
-    try:
-        for tensor in tensors:
-            if tensor is tensors[0] or not tensor.is_cpu or tensor.dim():
-                require_servable(router.target, [tensor])
-    except Unsupported as reason:
-        return router.decline(declined(call.overload, "cannot", str(reason)), *arguments)
-    if call.overload.operator.size(call.args) < router.smallest(call.overload):
-        return router.decline(declined(call.overload, "slower", TOO_SMALL), *arguments)
-    return router.serve(*arguments)
+def obstacle(router: Router, call: Call) -> str | None:
+    """What the dispatcher would have kept from an override, since it sorts tensors by kind and device."""
+    tensors, device_type = tensors_of(call.args, call.kwargs), router.target.device_type
+    if not all(map(is_plain, tensors)):
+        return "an operand is not a plain dense tensor"
+    if tensors and all(tensor.device.type != device_type for tensor in tensors):
+        return f"the operands are not on a {device_type} device"
+    return None
 
 
-def trace(call: Captured) -> Any:
-    return call_twin(call.overload, call.args, call.kwargs)
+def with_real_stock(router: Router, call: Call) -> Call:
+    """`call`, with no stock kernel if the device has none."""
+    exists = has_stock_kernel(call.overload, router.target.dispatch_key)
+    return call if exists else Call(call.overload, None, call.args, call.kwargs)
 
 
-def handler(router: Router) -> Callable[[Captured], Any]:
+def serve(router: Router, call: Call) -> Any:
+    """What an override does."""
+    with unobserved():
+        if reason := obstacle(router, call):
+            return router.decline(call, declined(call.overload, "cannot", reason))
+        return router.serve(with_real_stock(router, call))
+
+
+def handler(router: Router) -> Handler:
     """What to do with this thread's direct calls. A mode beneath would not see a kernel's launch."""
     return trace if under_dispatch_mode() else functools.partial(serve, router)
 
@@ -114,35 +117,31 @@ def _is_recorded(args: Args, kwargs: Kwargs) -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing() or is_differentiated(args, kwargs)
 
 
-def intercept_with_extras(
-    handle: Callable[[Captured], Any],
-    function: Callable[..., Any],
-    args: Args,
-    kwargs: Kwargs,
-    extra: str | None,
+def intercept_with_flags(
+    handle: Handler, function: Callable[..., Any], args: Args, kwargs: Kwargs, flags: Mapping[str, Any]
 ) -> Any:
-    """`intercept`, carrying the flag named `extra` past torch's function, which would refuse it."""
-    if extra is None or extra not in kwargs:
-        return intercept(handle, function, args, kwargs)
-    if not kwargs[extra] or (extra == "wrap_negative" and _is_recorded(args, kwargs)):
-        return intercept(handle, function, *without_extras(args, kwargs))
+    """`intercept`, carrying `Operator.flags` past torch's function, which would refuse them."""
+    given = [flag for flag in flags if kwargs.get(flag)]
+    if not given or (any(flags[flag] for flag in given) and _is_recorded(args, kwargs)):
+        return intercept(handle, function, *without_flags(flags, args, kwargs))
 
-    def with_extra(call: Captured) -> Any:
-        takes_it = EXTRAS.get(call.overload.operator.name) == extra
-        return handle(replace(call, kwargs={**call.kwargs, extra: True}) if takes_it else call)
+    def with_flags(call: Call) -> Any:
+        taken = {flag: True for flag in given if flag in call.overload.operator.flags}
+        return handle(Call(call.overload, call.stock, call.args, {**call.kwargs, **taken}))
 
-    return intercept(with_extra, function, args, {k: v for k, v in kwargs.items() if k != extra})
+    return intercept(with_flags, function, args, {k: v for k, v in kwargs.items() if k not in flags})
 
 
 class DirectOperator:
     """A torch function whose operator runs on gems."""
 
-    named: ClassVar[dict[str, DirectOperator]] = {}
-
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.__name__, self._function, self._extra = name, function, EXTRAS.get(name.rstrip("_"))
+    def __init__(self, namespace: str, name: str, flags: Mapping[str, Any]) -> None:
+        homes = (torch, torch.Tensor) if namespace == "aten" else ()
+        # A function of that name that is written in Python may be another operator altogether.
+        bindings = (f for home in homes if inspect.isbuiltin(f := getattr(home, name, None)) or inspect.ismethoddescriptor(f))
+        self._function: Any = next(bindings, getattr(getattr(torch.ops, namespace), name))
+        self.__name__, self._flags = name, flags
         self.__doc__ = f"``{name}`` as in torch, run on a gems kernel."
-        self.named[name] = self
 
     def __repr__(self) -> str:
         return f"gems_core.ops.{self.__name__}"
@@ -155,22 +154,37 @@ class DirectOperator:
         router = current_session().direct_router
         if router:
             return self.intercepted(handler(router), args, kwargs)
-        plain_args, plain_kwargs = without_extras(args, kwargs) if self._extra in kwargs else (args, kwargs)
+        plain_args, plain_kwargs = without_flags(self._flags, args, kwargs)
         return self._function(*plain_args, **plain_kwargs)
 
-    def intercepted(self, handle: Callable[[Captured], Any], args: Args, kwargs: Kwargs) -> Any:
-        return intercept_with_extras(handle, self._function, args, kwargs, self._extra)
+    def intercepted(self, handle: Handler, args: Args, kwargs: Kwargs) -> Any:
+        return intercept_with_flags(handle, self._function, args, kwargs, self._flags)
+
+
+def direct_operators() -> Mapping[str, DirectOperator]:
+    """One for each operator's name, and one for its in-place form."""
+    return _direct_operators(plugins(), len(plugins().overloads))
+
+
+@functools.lru_cache(maxsize=1)
+def _direct_operators(installed: Plugins, count: int) -> dict[str, DirectOperator]:
+    named = ((overload.name.partition(".")[0], overload) for overload in installed.overloads.values())
+    return {
+        name: DirectOperator(overload.schema.namespace, name, overload.operator.flags)
+        for name, overload in named
+        if name in (overload.operator.name, f"{overload.operator.name}_")
+    }
 
 
 class _Caught(Exception):
-    def __init__(self, call: Captured) -> None:
+    def __init__(self, call: Call) -> None:
         self.call = call
 
 
-def capture(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Captured:
+def capture(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Call:
     """The first operator of gems that `function` reaches, stopped before it runs."""
 
-    def stop(call: Captured) -> None:
+    def stop(call: Call) -> None:
         raise _Caught(call)
 
     try:
@@ -178,7 +192,7 @@ def capture(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Capture
             if isinstance(function, DirectOperator):
                 function.intercepted(stop, args, kwargs)
             else:
-                intercept(stop, function, args, kwargs)
+                intercept(stop, function, args, kwargs, opens_composites=True)
     except _Caught as caught:
         return caught.call
     name = getattr(function, "__name__", repr(function))

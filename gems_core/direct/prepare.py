@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gems_core import ops
 from gems_core._compat.torch_private import hide_from_dynamo, is_plain, under_dispatch_mode
-from gems_core.direct.intercept import DirectOperator, capture, current_session, handler, intercept
+from gems_core.direct.intercept import (
+    DirectOperator,
+    capture,
+    current_session,
+    direct_operators,
+    handler,
+    intercept,
+    obstacle,
+    with_real_stock,
+)
 from gems_core.dispatch.router import Router
 from gems_core.errors import BackendError, FallbackError, GemsError
-from gems_core.planning.arguments import Args, Kwargs, map_tensors, tensors_of
+from gems_core.planning.calls import Args, Call, Kwargs, map_tensors, tensors_of, written_tensors
 from gems_core.planning.routes import Declined
+from gems_core.planning.stock import unobserved
 from gems_core.variables import one_of
 
 
@@ -27,18 +35,16 @@ class Prepared:
     """Takes the example's arguments, or only its tensors in their order."""
 
     def __init__(self, router: Router, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
-        call = capture(function, args, kwargs)
-        route, _ = router.route(call.overload, call.stock, call.args, call.kwargs)
-        if isinstance(route, Declined):
-            raise FallbackError(f"{call.overload.operator.name} cannot be prepared: {route.call.reason}")
+        call = with_real_stock(router, capture(function, args, kwargs))
+        if reason := obstacle(router, call) or _compile(router, call):
+            raise FallbackError(f"{call.overload.operator.name} cannot be prepared: {reason}")
         examples = tensors_of(args, kwargs)
         self._router, self._function = router, function
         self._order = _positions(tensors_of(call.args, call.kwargs), examples)
         self._layouts = [_layout(tensor) for tensor in examples]
         # Placeholders, so that the examples' memory is not kept alive.
         self._example = map_tensors(_placeholder, args, kwargs)
-        held_args, held_kwargs = map_tensors(_placeholder, call.args, call.kwargs)
-        self._call = replace(call, args=held_args, kwargs=held_kwargs)
+        self._call = Call(call.overload, call.stock, *map_tensors(_placeholder, call.args, call.kwargs))
         self._others = repr(self._example)
 
     @hide_from_dynamo
@@ -55,14 +61,21 @@ class Prepared:
         ):
             call = self._call
             filled = _filled([tensors[position] for position in self._order], call.args, call.kwargs)
-            result = self._router.serve(call.overload, call.stock, *filled)
-            if call.overload.in_place or "out" in call.kwargs:
-                torch.autograd.graph.increment_version(result)
+            result = self._router.serve(Call(call.overload, call.stock, *filled))
+            if call.overload.schema.written:
+                torch.autograd.graph.increment_version(written_tensors(call.overload, *filled))
             return result
         handle, (full_args, full_kwargs) = handler(self._router), _filled(tensors, *self._example)
         if isinstance(self._function, DirectOperator):
             return self._function.intercepted(handle, full_args, full_kwargs)
         return intercept(handle, self._function, full_args, full_kwargs)
+
+
+def _compile(router: Router, call: Call) -> str | None:
+    """Why the call has no plan, if it has none."""
+    with unobserved():
+        route = router.cache.find(call.read(router.target.device_type)).route
+        return route.record.reason if isinstance(route, Declined) else router.refusal(call)
 
 
 class _Placeholder:
@@ -104,8 +117,7 @@ def prepare(
     tuning, as in ``{"programs": 8}``. The result refuses tensors that are laid out otherwise.
     """
     if isinstance(op, str):
-        functions = {name: value for name, value in vars(ops).items() if isinstance(value, DirectOperator)}
-        op = functions[one_of(op.strip().lower(), sorted(functions), "operator", "prepare")]
+        op = direct_operators()[one_of(op.strip().lower(), sorted(direct_operators()), "operator", "prepare")]
     router = current_session().new_router("always", dict(config or {}))
     if router is None:
         raise BackendError("prepare needs a backend, and none has found its hardware; `gems info` says why")

@@ -3,43 +3,43 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
-from gems_core._compat.torch_private import is_wrapper, schema_of
-from gems_core.operators.registry import Overload, operators
-from gems_core.planning.arguments import Args, Kwargs, tensors_of
-from gems_core.planning.stock import call_stock, torch_operator
+import torch
+
+from gems_core._compat.torch_private import is_wrapper
+from gems_core.operators.registry import Overload, built_in
+from gems_core.planning.calls import Call, tensors_of, written_tensors
+from gems_core.planning.stock import without_flags
+from gems_core.plugin.schemas import schema_of
 
 NAMESPACE = "gems"
 
 
-def parameters(overload: Overload) -> str:
-    """The parameters in the overload's schema, without ``out`` and with nothing marked as mutated."""
-    listed = schema_of(torch_operator(overload)).partition("(")[2].rpartition(") -> ")[0]
-    return re.sub(r"(, \*)?, Tensor out$", "", listed.replace("(a!)", ""))
-
-
 @functools.cache
-def twinned(overload: Overload) -> Overload | None:
-    """The overload's functional form, which has a twin. The operators of plugins have none."""
-    if overload.operator.name not in operators():
-        return None
-    forms = (Overload(overload.operator, name) for name in overload.operator.overloads)
-    functional = (form for form in forms if "(a!)" not in schema_of(torch_operator(form)))
-    return next((form for form in functional if parameters(form) == parameters(overload)), None)
+def functional_overload(overload: Overload) -> Any:
+    """The functional form that has a custom operator, or None. A plugin's operator is traced as itself."""
+    functions = overload.operator.functions if overload.operator in built_in() else ()
+    forms = (function for function in functions if schema_of(function).is_form_of(overload.schema))
+    return next((f for f in forms if not schema_of(f).written and len(schema_of(f).returns) == 1), None)
 
 
-def call_twin(overload: Overload, args: Args, kwargs: Kwargs) -> Any:
+def custom_op(function: Any) -> Any:
+    name, _, form = schema_of(function).name.partition(".")
+    return getattr(getattr(getattr(torch.ops, NAMESPACE), name), form or "default")
+
+
+def trace(call: Call) -> Any:
     """What the overload would do. Autograd has already seen the call, as ATen's."""
-    functional = twinned(overload)
+    overload, functional = call.overload, functional_overload(call.overload)
     # A wrapper subclass has rules only for the operators that it knows.
-    if functional and not any(map(is_wrapper, tensors_of(args, kwargs))):
-        inputs = {name: value for name, value in kwargs.items() if name != "out"}
-        result = torch_operator(functional, NAMESPACE)(*args, **inputs)
-        destination = args[0] if overload.in_place else kwargs.get("out")
+    if functional and not any(map(is_wrapper, tensors_of(call.args, call.kwargs))):
+        outs = {parameter.name for parameter in overload.schema.parameters if parameter.is_out}
+        result = custom_op(functional)(*call.args, **{k: v for k, v in call.kwargs.items() if k not in outs})
+        destination = next(iter(written_tensors(overload, call.args, call.kwargs)), None)
         if destination is None:
             return result
         if (destination.shape, destination.dtype) == (result.shape, result.dtype):
             return destination.copy_(result)
-    return call_stock(torch_operator(overload), args, kwargs)
+    args, kwargs = without_flags(overload.operator.flags, call.args, call.kwargs)
+    return overload.function(*args, **kwargs)

@@ -2,144 +2,182 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from time import monotonic
 from typing import Any
 
 import torch
 
-from gems_core._compat.torch_private import hide_from_dynamo, key_set, registrations, unregister
-from gems_core.dispatch.gate import Gate, library
-from gems_core.dispatch.router import TOO_SMALL, Router, declined
+from gems_core._compat import torch_dispatcher as dispatcher
+from gems_core._compat.torch_private import hide_from_dynamo
+from gems_core.dispatch.gate import Gate, Libraries, libraries_for
+from gems_core.dispatch.router import Router
+from gems_core.errors import NoKernelError
 from gems_core.locks import fork_safe_lock
 from gems_core.operators.registry import Overload
+from gems_core.planning.cache import Found
+from gems_core.planning.calls import Args, Call, Kwargs
 from gems_core.planning.recording import listeners
-from gems_core.planning.routes import Declined, Served
-from gems_core.planning.stock import thread
-
-_LOOK_EVERY_S = 0.25
+from gems_core.planning.stock import thread, unobserved
 
 
 class _Override:
-    """One overload's kernel at one key. Without a router it passes every call through."""
+    """One overload's kernel at one key. Without a router it passes every call through.
 
-    def __init__(self, overload: Overload, key: str, gates: Any) -> None:
-        self.overload, self.key = overload, key
+    It outlives its registration, since torch leaks a little for each new registrar and each kernel looked up.
+    """
+
+    def __init__(self, overload: Overload, key: str) -> None:
+        self.overload, self.key, self.name = overload, key, overload.qualified_name
         self.router: Router | None = None
-        self.unchecked_below = 0
-        self.gate = Gate.open(gates, overload, key) if gates else None
-        stock = torch.library.get_kernel(overload.qualified_name, key).call_boxed
+        self.gate: Gate | None = None
+        self.is_registered = False
+        self._serial = next(_serials)
+        """It stands in the dispatcher's list as a line number, and so tells one override's kernels from another's."""
+        self._registrar = dispatcher.new_registrar(overload.schema.namespace, self._serial)
         # Nothing lies below a device's key, and having the dispatcher pass the set costs on every call.
-        keys, size = key_set(key), overload.operator.size
-        bound = functools.partial(stock, keys)
-        too_small = declined(overload, "slower", TOO_SMALL)
-        teach = self._teach if self.gate else None
+        self._keys = dispatcher.key_set(key)
+        self._stock: Any = None
+        self._beneath: list[str] | None = None
+        self._own_line = ""
+        self._tensor_positions = [i for i, p in enumerate(overload.schema.parameters) if p.kind == "Tensor"]
 
-        @hide_from_dynamo
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            if _next_look and monotonic() > _next_look:
-                _add_gates_if_built()
-            elements = size(args)
-            if elements < self.unchecked_below and not listeners:
-                return stock(keys, *args, **kwargs)
-            router = self.router
-            if router is None or thread.in_stock:
-                return stock(keys, *args, **kwargs)
-            # Not read when enabling: it may ask the device its name, and a started device cannot fork.
-            smallest = router.smallest(overload)
-            if elements < smallest:
-                self._remember(router, smallest)
-                return router.decline(too_small, overload, bound, args, kwargs)
-            return router.serve(overload, bound, args, kwargs, None if listeners else teach)
+    @property
+    def has_stock(self) -> bool:
+        return self._stock is not None
 
-        self._library = torch.library.Library(overload.operator.namespace, "IMPL")
-        self._library.impl(overload.name, kernel, key, allow_override=True)
+    @hide_from_dynamo
+    def _kernel(self, *args: Any, **kwargs: Any) -> Any:
+        router, stock = self.router, self._call_stock if self.has_stock else None
+        if router and not (thread.in_gems and stock):
+            cache_route = self._cache_route if self.gate and not listeners else None
+            return router.serve(Call(self.overload, stock, args, kwargs), cache_route)
+        if stock is None:
+            raise NoKernelError(f"{self.name} has no kernel on this device while gems is disabled")
+        with unobserved():
+            return stock(*args, **kwargs)
+
+    def _call_stock(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._call_boxed(args, kwargs)
+        except RuntimeError as error:
+            if not (dispatcher.is_invalidated(error) and self._find_stock_again()):
+                raise
+        return self._call_boxed(args, kwargs)
+
+    def _call_boxed(self, args: Args, kwargs: Kwargs) -> Any:
+        call = functools.partial(self._stock.call_boxed, self._keys, *args, **kwargs)
+        # The dispatcher unwraps the number in ``x * 0.5`` on its way into Python.
+        numbers = any(
+            isinstance(args[i], int | float | complex) for i in self._tensor_positions if i < len(args)
+        )
+        return dispatcher.with_numbers_as_tensors(call) if numbers else call()
+
+    def _find_stock_again(self) -> bool:
+        """Whoever registered the kernel beneath has taken it out. False if there is no other to find."""
+        with _changing, _overriding():
+            _running.append(torch.library.get_kernel(self.name, self.key))
+            with dispatcher.native_override_lifted(self.name, self.key):
+                if not self._is_on_top():
+                    return False
+                _running.append(torch.library.get_kernel(self.name, self.key))
+                self._unregister()
+                self._beneath = None
+                self.register(self.gate.libraries if self.gate else None)
+        return self.has_stock
+
+    def register(self, libraries: Libraries | None) -> None:
+        beneath = dispatcher.registrations(self.name, self.key)
+        if beneath != self._beneath:
+            exists = dispatcher.has_computed_kernel(self.name, self.key)
+            self._stock = torch.library.get_kernel(self.name, self.key) if exists else None
+        if libraries is None:
+            self.gate = None
+        elif self.gate is None or self.gate.libraries != libraries or beneath != self._beneath:
+            self.gate = Gate(libraries, self.overload, self.key, self._serial)
+        self._beneath, self.is_registered = beneath, True
+        self._registrar.impl(self.overload.name, self.key, self._kernel, False)
         if self.gate:
             self.gate.register()
-        self._registrations = None if gates else registrations(overload.qualified_name, key)
-
-    def awaits_gate(self) -> bool:
-        """A kernel that someone has registered over this one may hold on to it, so it must then stay."""
-        known = self._registrations
-        return known is not None and known == registrations(self.overload.qualified_name, self.key)
+            self.gate.reset(self.router is not None)
+        self._own_line = dispatcher.registrations(self.name, self.key)[0]
 
     def attach(self, router: Router | None) -> None:
-        self.router, self.unchecked_below = router, 0
+        self.router = router
         if self.gate:
-            self.gate.forget()
+            self.gate.reset(router is not None)
 
-    def remove(self) -> None:
+    def remove(self) -> bool:
+        """False if it has to stay, since a kernel that someone registered over it may call it."""
+        if self._is_on_top():
+            self._unregister()
+            return True
+        with dispatcher.native_override_lifted(self.name, self.key):
+            return self._is_on_top() and self.remove()
+
+    def _is_on_top(self) -> bool:
+        return self.is_registered and dispatcher.registrations(self.name, self.key)[0] == self._own_line
+
+    def _unregister(self) -> None:
         if self.gate:
-            self.gate.close()
-        unregister(self._library)
+            self.gate.unregister()
+        self._registrar.reset()
+        self.is_registered = False
 
-    def _remember(self, router: Router, smallest: int) -> None:
+    def _cache_route(self, router: Router, call: Call, found: Found) -> None:
         with _changing:
-            if self.router is router and not router.check_indices:
-                self.unchecked_below = smallest
-                if self.gate and router.gated:
-                    self.gate.pass_below(smallest)
-
-    def _teach(self, router: Router, route: Served | Declined) -> None:
-        with _changing:
-            if self.gate and self.router is router and router.gated:
-                self.gate.learn(route)
+            if self.gate and self.router is router:
+                self.gate.store_route(call, found, router.needs_python(found.route))
 
 
+_serials = itertools.count(1)
 _changing = fork_safe_lock()
-_installed: dict[tuple[str, str], _Override] = {}
-_replaced: list[Any] = []
-"""Kernels that were running when gates took their place, and so must not be freed."""
-_next_look = 0.0
-"""When to see whether the gate has been built; 0 if it is not awaited."""
+_overrides: dict[tuple[str, str], _Override] = {}
+_covered: list[_Override] = []
+"""Those that stay for good beneath another's kernel."""
+_running: list[Any] = []
+"""Kernels that were taken out while a call was in them, and so must not be freed."""
 
 
 def install(router: Router | None, overloads: Iterable[Overload]) -> None:
-    """Route exactly `overloads` through `router`."""
-    global _next_look
+    """Route exactly `overloads` through `router`. The first time on a machine, this waits for the gate's build."""
     wanted = {(o.qualified_name, router.target.dispatch_key): o for o in overloads} if router else {}
+    libraries = libraries_for(router.target) if router and router.gated and wanted else None
     with _changing, _overriding():
         # The dispatcher reads its table without a lock, so a kernel goes only while no call can be in it.
         removable = not _other_threads_busy()
-        for name in _installed.keys() - wanted.keys():
-            _installed[name].attach(None)
-            if removable:
-                _installed.pop(name).remove()
-        source = library.current() if router and router.gated else None
-        if source:
-            source.start()
+        for name, override in list(_overrides.items()):
+            own = override.gate.libraries if override.gate else None
+            if override.is_registered and (wanted.get(name) is not override.overload or own != libraries):
+                override.attach(None)
+                if (name in wanted and not removable) or (removable and not override.remove()):
+                    _covered.append(_overrides.pop(name))
         for name, overload in wanted.items():
-            if name not in _installed:
-                _installed[name] = _Override(overload, name[1], source and source.loaded)
-            _installed[name].attach(router)
-        awaited = source and any(override.awaits_gate() for override in _installed.values())
-        _next_look = monotonic() if awaited else 0.0
+            if name not in _overrides or _overrides[name].overload is not overload:
+                _overrides[name] = _Override(overload, name[1])
+            _overrides[name].attach(router)
+            if not _overrides[name].is_registered:
+                _overrides[name].register(libraries)
 
 
-def _add_gates_if_built() -> None:
-    """Install the overrides afresh, since a gate must see stock's kernel before Python's covers it."""
-    global _next_look
-    with _changing:
-        if not _next_look:
-            return
-        source = library.current()
-        gates = source.look()
-        if not gates or _other_threads_busy():
-            _next_look = 0.0 if source.fault else monotonic() + _LOOK_EVERY_S
-            return
-        _next_look = 0.0
-        for name, old in list(_installed.items()):
-            if old.awaits_gate():
-                _replaced.append(torch.library.get_kernel(*name))
-                old.remove()
-                with _overriding():
-                    _installed[name] = _Override(old.overload, old.key, gates)
-                _installed[name].attach(old.router)
+def has_stock_kernel(overload: Overload, key: str) -> bool:
+    override = _overrides.get((overload.qualified_name, key))
+    if override and override.is_registered:
+        return override.has_stock
+    return dispatcher.has_computed_kernel(overload.qualified_name, key)
+
+
+@atexit.register
+def _uninstall_at_exit() -> None:
+    """A Python kernel must not outlive the interpreter."""
+    for override in (*_overrides.values(), *reversed(_covered)):
+        override._unregister()
 
 
 @contextlib.contextmanager

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 from gems_core.backends.discovery import plugins
 from gems_core.errors import ConfigError
-from gems_core.variables import choice, given, one_of, share, switch
+from gems_core.variables import FALLBACKS, ROUTINGS, choice, given, one_of, share, switch
 
 Names = str | Iterable[str]
 
-FALLBACKS = ("allow", "warn", "error")
-ROUTINGS = ("fastest", "always")
 
 
 def gate_allowed() -> bool:
@@ -41,7 +39,8 @@ class Policy:
     """None leaves it to the backend: ``always`` when simulated and ``fastest`` otherwise."""
     verify: float
     """The share of served calls that are compared with the reference."""
-    check_indices: bool
+    check_indices: bool | None
+    """None checks the served calls of a device that has no reliable assert."""
     gated: bool
     """A compiled gate may take the calls that need no Python."""
 
@@ -61,6 +60,8 @@ def read_policy(
         fallback=choice(fallback, "fallback", FALLBACKS) or "allow",
         routing=choice(routing, "routing", ROUTINGS),
         verify=share(verify, "verify"),
-        check_indices=switch(check_indices, "check_indices"),
+        check_indices=switch(check_indices, "check_indices")
+        if given(check_indices, "check_indices")[0]
+        else None,
         gated=gate_allowed(),
     )

@@ -1,21 +1,40 @@
-"""Operators that lower to Copy: expand_copy, roll, flip, repeat and masked_fill."""
+"""Operators that lower to Copy."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from gems_core.operators.elements import MAX_WIDTH, bits_of, in_halves
-from gems_core.operators.lowering import HostScalar, Lowering, Number, Operand, require
+from gems_core.operators.halves import MAX_WIDTH, in_halves
+from gems_core.operators.registry import operator
 from gems_core.operators.strides import concatenated, preserved
+from gems_core.plugin import (
+    Draw,
+    HostScalar,
+    Operand,
+    bits_of,
+    call_device,
+    output,
+    require,
+    solve,
+    with_forms,
+)
+from gems_core.plugin.operands import Number
+from gems_core.plugin.operators import Arguments
 from gems_core.problems import Copy, Layout
 from gems_core.problems.layout import Axis, axes_of, in_memory_order, merged, sizes, strides_of
+from gems_core.samples import drawn
+
+aten = torch.ops.aten
+# Stock rolls one axis at a time and sorts to accumulate, so a kernel repays such calls far sooner.
+SEVERAL_PASSES = 1024
 
 
 def copy(
-    call: Lowering,
     out: Operand,
     source: Operand,
     shifts: Sequence[int] = (),
@@ -34,9 +53,7 @@ def copy(
     axes = merged(in_memory_order(axes), 2)
     if rotation and len(axes) == 1:
         axes, rotation = [replace(axes[0], shift=rotation)], 0
-    call.solve(
-        replace(_problem(axes, width, out, source), start=start, rotation=rotation), out=out, source=source
-    )
+    solve(replace(_problem(axes, width, out, source), start=start, rotation=rotation), out=out, source=source)
     return out
 
 
@@ -50,57 +67,101 @@ def _problem(axes: list[Axis], width: int, out: Operand, source: Operand) -> Cop
     )
 
 
+def _draw_expand_copy(d: Draw) -> Arguments:
+    grown = [axis % len(d.shape) for axis in d.dims()] if d.shape else []
+    source = [1 if axis in grown else size for axis, size in enumerate(d.shape)]
+    sizes = [size if axis in grown or d.chance() else -1 for axis, size in enumerate(d.shape)]
+    return (d.lay_out(d.values(source)), [2] * d.chance(0.3) + sizes), {}
+
+
+def _expanded_size(call: Mapping[str, Any]) -> int:
+    return abs(math.prod(call["size"])) * (call["self"].elements if -1 in call["size"] else 1)
+
+
+@operator(
+    (aten.expand_copy.default, aten.expand_copy.out),
+    Copy,
+    draw=_draw_expand_copy,
+    size=_expanded_size,
+    probe_dtypes=False,
+)
 def expand_copy(
-    call: Lowering,
     source: Operand,
     size: Sequence[int],
     *,
-    implicit: bool = False,
-    out: Operand | None = None,
+    implicit: bool,
 ) -> Operand:
     added = len(size) - source.rank
     require(added >= 0, "fewer sizes than axes")
     shape = [source.shape[axis - added] if s == -1 and axis >= added else s for axis, s in enumerate(size)]
     require(all(s >= 0 for s in shape), "a size is negative")
-    source = source.broadcast_to(shape)
-    return copy(call, call.output(out, shape, source.dtype), source)
+    return copy(output(shape, source.dtype), source.broadcast_to(shape))
 
 
-def roll(call: Lowering, source: Operand, shifts: Sequence[int], dims: Sequence[int] = ()) -> Operand:
+def _draw_roll(d: Draw) -> Arguments:
+    dims = [] if not d.shape or (d.axis is None and d.chance(0.2)) else d.dims()
+    dims += dims[:1] * d.chance(0.15)
+    shifts = [d.plan.choice((1, -1, 0, 3, -16, 37, 2**33 + 5)) for _ in dims or [0]]
+    return (drawn.tensor(d), shifts, dims), {}
+
+
+def _rolled_size(call: Mapping[str, Any]) -> int:
+    return call["self"].elements * (SEVERAL_PASSES if len(call["shifts"]) > 1 else 1)
+
+
+@operator(aten.roll.default, Copy, draw=_draw_roll, size=_rolled_size)
+def roll(source: Operand, shifts: Sequence[int], dims: Sequence[int]) -> Operand:
     require(len(shifts) == max(len(dims), 1), "shifts and dims differ in length")
     if not source.elements:
-        return call.allocate(source.shape, source.dtype, preserved(source))
+        return output(source.shape, source.dtype, preserved(source))
     if not dims:
-        out = call.allocate(source.shape, source.dtype)
-        return copy(call, out, source, rotation=-shifts[0] % source.elements)
+        out = output(source.shape, source.dtype)
+        return copy(out, source, rotation=-shifts[0] % source.elements)
     require(source.rank, "a scalar has no axis to roll")
     totals, like = [0] * source.rank, source
+    # ATen's CPU kernel is a cat per axis, which keeps channels_last; its device kernel does not.
+    concatenates = call_device().type == "cpu"
     for shift, dim in zip(shifts, dims, strict=True):
         axis = source.axis(dim)
         totals[axis] = (totals[axis] - shift) % source.shape[axis]
-        like = like.viewed(like.shape, concatenated(like, axis, -shift % source.shape[axis]))
-    # ATen's CPU kernel is a cat per axis, which keeps channels_last; its device kernel does not.
-    out = call.allocate(source.shape, source.dtype, like.strides if call.device_type == "cpu" else None)
-    return copy(call, out, source, shifts=totals)
+        if concatenates:
+            like = like.viewed(like.shape, concatenated(like, axis, -shift % source.shape[axis]))
+    out = output(source.shape, source.dtype, like.strides if concatenates else None)
+    return copy(out, source, shifts=totals)
 
 
-def flip(call: Lowering, source: Operand, dims: Sequence[int]) -> Operand:
+def _draw_flip(d: Draw) -> Arguments:
+    return (drawn.tensor(d), d.dims()), {}
+
+
+@operator(aten.flip.default, Copy, draw=_draw_flip)
+def flip(source: Operand, dims: Sequence[int]) -> Operand:
     flipped = source.axes(dims) if dims else set()
-    out = call.allocate(source.shape, source.dtype, preserved(source))
+    out = output(source.shape, source.dtype, preserved(source))
     strides = [-stride if axis in flipped else stride for axis, stride in enumerate(source.strides)]
     start = sum(
         (size - 1) * -stride for size, stride in zip(source.shape, strides, strict=True) if stride < 0
     )
-    return copy(call, out, source.viewed(source.shape, strides), start=start)
+    return copy(out, source.viewed(source.shape, strides), start=start)
 
 
-def repeat(call: Lowering, source: Operand, repeats: Sequence[int]) -> Operand:
+def _draw_repeat(d: Draw) -> Arguments:
+    counts = [1] * len(d.shape)
+    for dim in d.dims()[:2] if d.shape else []:
+        counts[dim] = d.plan.choice((2, 2, 3))
+    return (drawn.tensor(d), [2] * d.chance(0.3) + counts), {}
+
+
+def _repeated_size(call: Mapping[str, Any]) -> int:
+    return call["self"].elements * math.prod(call["repeats"])
+
+
+@operator(aten.repeat.default, Copy, draw=_draw_repeat, size=_repeated_size, probe_dtypes=False)
+def repeat(source: Operand, repeats: Sequence[int]) -> Operand:
     require(len(repeats) >= source.rank, "fewer counts than axes")
     require(all(count >= 0 for count in repeats), "a count is negative")
     source = source.broadcast_to((1,) * (len(repeats) - source.rank) + source.shape)
-    out = call.allocate(
-        [count * size for count, size in zip(repeats, source.shape, strict=True)], source.dtype
-    )
+    out = output([count * size for count, size in zip(repeats, source.shape, strict=True)], source.dtype)
     shape, out_strides, source_strides = [], [], []
     for count, size, out_stride, stride in zip(
         repeats, source.shape, out.strides, source.strides, strict=True
@@ -108,21 +169,26 @@ def repeat(call: Lowering, source: Operand, repeats: Sequence[int]) -> Operand:
         shape += [count, size]
         out_strides += [size * out_stride, out_stride]
         source_strides += [0, stride]
-    copy(call, out.viewed(shape, out_strides), source.viewed(shape, source_strides))
+    copy(out.viewed(shape, out_strides), source.viewed(shape, source_strides))
     return out
 
 
-def masked_fill(
-    call: Lowering,
-    source: Operand,
-    mask: Operand,
-    value: Operand | HostScalar | Number,
-    *,
-    out: Operand | None = None,
-) -> Operand:
+def _draw_masked_fill(d: Draw) -> Arguments:
+    shape = [1 if d.chance(0.25) else size for size in d.shape][d.chance(0.25) :]
+    return (drawn.target(d), d.lay_out(d.mask(shape, 0.4)), drawn.fill_value(d)), {}
+
+
+@operator(
+    with_forms(aten.masked_fill.Scalar, aten.masked_fill.Tensor),
+    Copy,
+    draw=_draw_masked_fill,
+    reductions=("assign",),
+    host_scalars=("value",),
+)
+def masked_fill(source: Operand, mask: Operand, value: Operand | HostScalar | Number) -> Operand:
     require(mask.dtype == torch.bool, "the mask is not bool")
     require(source.dtype.itemsize <= MAX_WIDTH, "the fill value is wider than 8 bytes")
-    shape = source.shape if out else _broadcast_shape(source, mask)
+    shape = _broadcast_shape(source, mask)
     source, mask = source.broadcast_to(shape), mask.broadcast_to(shape)
     operands, fill = {"source": source, "mask": mask}, None
     if isinstance(value, Operand):
@@ -130,12 +196,12 @@ def masked_fill(
         operands["fill"] = value
     else:
         fill = bits_of(value.value if isinstance(value, HostScalar) else value, source.dtype)
-    out = call.output(out, shape, source.dtype)
+    out = output(shape, source.dtype)
     if out.elements:
         axes = merged(in_memory_order(axes_of(shape, out.strides, source.strides, mask.strides)), 3)
         problem = _problem(axes, source.dtype.itemsize, out, source)
         mask_layout = Layout(strides_of(axes, 2), mask.alignment)
-        call.solve(replace(problem, mask=mask_layout, fill=fill), out=out, **operands)
+        solve(replace(problem, mask=mask_layout, fill=fill), out=out, **operands)
     return out
 
 

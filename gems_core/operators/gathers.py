@@ -1,57 +1,102 @@
-"""Operators that lower to Gather: gather, index_select and index."""
+"""Operators that lower to Gather."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from gems_core.operators.elements import MAX_WIDTH, in_halves
-from gems_core.operators.lowering import INDEX_DTYPES, Lowering, Operand, require
+from gems_core.operators.halves import MAX_WIDTH, in_halves
+from gems_core.operators.indexing import (
+    replaced,
+    require_within,
+    single_index,
+    size_of,
+    size_of_slices,
+    size_of_subscript,
+)
+from gems_core.operators.registry import operator
 from gems_core.operators.strides import dense_like, preserved
+from gems_core.plugin import (
+    Draw,
+    Operand,
+    declare_index,
+    output,
+    require,
+    solve,
+    with_forms,
+)
+from gems_core.plugin.operators import Arguments
 from gems_core.problems import Gather, Layout
 from gems_core.problems.layout import Shape, axes_of, in_memory_order, merged, sizes, strides_of
+from gems_core.samples import drawn
+
+aten = torch.ops.aten
 
 
+def _draw_gather(d: Draw) -> Arguments:
+    dim = d.dim()
+    return (drawn.tensor(d), dim, drawn.full_index(d, dim)), {}
+
+
+def _with_wrapped_index(input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Arguments:
+    extent = input.size(dim) if input.dim() else 1
+    return (input, dim, torch.where(index < 0, index + extent, index)), kwargs
+
+
+@operator(
+    with_forms(aten.gather.default),
+    Gather,
+    draw=_draw_gather,
+    size=size_of("index"),
+    flags={"wrap_negative": _with_wrapped_index},
+)
 def gather(
-    call: Lowering,
     source: Operand,
     dim: int,
     index: Operand,
     *,
-    sparse_grad: bool = False,
+    sparse_grad: bool,
     wrap_negative: bool = False,
-    out: Operand | None = None,
 ) -> Operand:
     axis = source.axis(dim)
-    out = call.output(out, index.shape, source.dtype)
+    out = output(index.shape, source.dtype)
     if not index.elements:
         return out
     source, index = source.at_least_1d(), index.at_least_1d()
     require_within(index, source, except_axis=axis)
     strides = replaced(source.strides, axis, (0,))
-    _gather(call, out.at_least_1d(), source, axis, strides, index, index.strides, wrap_negative)
+    _gather(out.at_least_1d(), source, axis, strides, index, index.strides, wrap_negative)
     return out
 
 
-def index_select(
-    call: Lowering, source: Operand, dim: int, index: Operand, *, out: Operand | None = None
-) -> Operand:
+def _draw_index_select(d: Draw) -> Arguments:
+    dim = d.dim()
+    return (drawn.tensor(d), dim, drawn.vector_index(d, dim)), {}
+
+
+@operator(with_forms(aten.index_select.default), Gather, draw=_draw_index_select, size=size_of_slices)
+def index_select(source: Operand, dim: int, index: Operand) -> Operand:
     axis = source.axis(dim)
     require(index.rank <= 1, "the index is not a vector")
     require(source.rank or index.elements == 1, "a scalar takes exactly one index")
     shape = replaced(source.shape, axis, (index.elements,)) if source.rank else ()
-    out = call.output(out, shape, source.dtype)
+    out = output(shape, source.dtype)
     source, index = source.at_least_1d(), index.at_least_1d()
     strides = replaced(source.strides, axis, (0,))
     index_strides = replaced((0,) * source.rank, axis, index.strides)
-    _gather(call, out.at_least_1d(), source, axis, strides, index, index_strides, wrap_negative=False)
+    _gather(out.at_least_1d(), source, axis, strides, index, index_strides, wrap_negative=False)
     return out
 
 
-def index(
-    call: Lowering, source: Operand, indices: Sequence[Operand | None], *, out: Operand | None = None
-) -> Operand:
+def _draw_index(d: Draw) -> Arguments:
+    return (drawn.tensor(d), drawn.subscript(d)[0]), {}
+
+
+@operator(with_forms(aten.index.Tensor), Gather, draw=_draw_index, size=size_of_subscript)
+def index(source: Operand, indices: Sequence[Operand | None]) -> Operand:
     axis, picks = single_index(source, indices)
     shape = replaced(source.shape, axis, picks.shape)
     strides = replaced(source.strides, axis, (0,) * picks.rank)
@@ -65,34 +110,12 @@ def index(
         out_strides = dense_like(shape, strides, (*before, *ordering, *after))
     else:
         out_strides = dense_like(shape, strides)
-    out = call.output(out, shape, source.dtype, out_strides)
-    _gather(call, out, source, axis, strides, picks, replaced(unindexed, axis, picks.strides), True)
+    out = output(shape, source.dtype, out_strides)
+    _gather(out, source, axis, strides, picks, replaced(unindexed, axis, picks.strides), True)
     return out
 
 
-def single_index(indexed: Operand, indices: Sequence[Operand | None]) -> tuple[int, Operand]:
-    """The one integer tensor among `indices`, and the axis that it applies to."""
-    given = [(axis, picks) for axis, picks in enumerate(indices) if picks is not None]
-    require(all(picks.dtype not in (torch.bool, torch.uint8) for _, picks in given), "the index is a mask")
-    require(len(given) == 1, "there is not exactly one index tensor")
-    require(len(indices) <= indexed.rank, "more indices than axes")
-    require(given[0][1].dtype in INDEX_DTYPES, "the index is not int32 or int64")
-    require(indexed.shape[given[0][0]] or 0 in given[0][1].shape, "the indexed axis is empty")
-    return given[0]
-
-
-def require_within(index: Operand, other: Operand, except_axis: int | None = None) -> None:
-    require(index.rank == other.rank, "the index has another rank")
-    fits = (axis == except_axis or size <= other.shape[axis] for axis, size in enumerate(index.shape))
-    require(all(fits), "the index is larger than the tensor that it goes with")
-
-
-def replaced(values: Shape, axis: int, new: Shape) -> Shape:
-    return values[:axis] + new + values[axis + 1 :]
-
-
 def _gather(
-    call: Lowering,
     out: Operand,
     source: Operand,
     axis: int,
@@ -103,7 +126,7 @@ def _gather(
 ) -> None:
     """Both stride lists span the axes of `out`; `axis` is the source's indexed axis."""
     extent, stride, width = source.shape[axis], source.strides[axis], source.dtype.itemsize
-    call.follow(index, extent, wrap_negative)
+    declare_index(index, extent, wrap_negative)
     if not out.elements:
         return
     axes = axes_of(out.shape, out.strides, source_strides, index_strides)
@@ -121,4 +144,4 @@ def _gather(
         stride=stride if extent > 1 else 0,
         wrap_negative=wrap_negative,
     )
-    call.solve(problem, out=out, source=source, index=index)
+    solve(problem, out=out, source=source, index=index)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gems_core.operators.lowering import Operand
+from gems_core.plugin import Operand
 from gems_core.problems.layout import Shape, contiguous_strides
 
 
@@ -73,5 +73,5 @@ def _dense_in_order(shape: Shape, innermost_first: Sequence[int]) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in innermost_first:
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)

@@ -1,35 +1,58 @@
-"""Operators that lower to Truth: any and all."""
+"""Operators that lower to Truth."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from gems_core.operators.copies import copy
-from gems_core.operators.elements import MAX_WIDTH, in_halves
-from gems_core.operators.lowering import Lowering, Operand, require
+from gems_core.operators.halves import MAX_WIDTH, in_halves
+from gems_core.operators.registry import operator
+from gems_core.plugin import (
+    Draw,
+    Operand,
+    output,
+    output_dtype,
+    require,
+    scalar_tensor,
+    solve,
+    with_forms,
+)
+from gems_core.plugin.operators import Arguments
 from gems_core.problems import Layout, Truth
 from gems_core.problems.layout import Axis, in_memory_order, merged, sizes, strides_of
 
+aten = torch.ops.aten
 
-def truth(
-    call: Lowering,
-    source: Operand,
-    dim: int | Sequence[int] | None = None,
-    keepdim: bool = False,
-    *,
-    every: bool,
-    out: Operand | None = None,
-) -> Operand:
+
+def _draw(d: Draw, usual: bool) -> Arguments:
+    style = d.plan.choice(("whole", "dim", "dim", "dims")) if d.axis is None else "dim"
+    dims = {"whole": list(range(len(d.shape))), "dim": [d.dim()], "dims": d.dims()}[style]
+    x = d.lay_out(d.truths(d.shape, dims, usual))
+    return ((x,) if style == "whole" else (x, dims[0] if style == "dim" else dims, d.chance())), {}
+
+
+@operator(with_forms(aten.any.default, aten.any.dim, aten.any.dims), Truth, draw=partial(_draw, usual=False))
+def any_(source: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Operand:
+    return _truth(source, dim, keepdim, every=False)
+
+
+@operator(with_forms(aten.all.default, aten.all.dim, aten.all.dims), Truth, draw=partial(_draw, usual=True))
+def all_(source: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Operand:
+    return _truth(source, dim, keepdim, every=True)
+
+
+def _truth(source: Operand, dim: int | Sequence[int] | None, keepdim: bool, every: bool) -> Operand:
     axes = set(range(source.rank)) if dim is None else source.axes([dim] if isinstance(dim, int) else dim)
     kept = [axis for axis in range(source.rank) if axis not in axes]
     shown = range(source.rank) if keepdim else kept
-    dtype = out.dtype if out else torch.uint8 if source.dtype == torch.uint8 else torch.bool
+    dtype = output_dtype(torch.uint8 if source.dtype == torch.uint8 else torch.bool)
     require(dtype in (torch.bool, torch.uint8), "out= is not bool or uint8")
-    out = call.output(out, [source.shape[axis] if axis in kept else 1 for axis in shown], dtype)
+    out = output([source.shape[axis] if axis in kept else 1 for axis in shown], dtype)
     if not source.elements:
-        return copy(call, out, call.allocate((), dtype, value=every).broadcast_to(out.shape))
+        return copy(out, scalar_tensor(every, dtype).broadcast_to(out.shape))
 
     out_strides = dict(zip(shown, out.strides, strict=True))
     rows = [Axis(source.shape[axis], (source.strides[axis], out_strides[axis])) for axis in kept]
@@ -53,7 +76,7 @@ def truth(
         out=Layout(strides_of(rows, 1), out.alignment),
         source=Layout(strides_of(rows + reduced, 0), source.alignment),
     )
-    call.solve(problem, out=out, source=source)
+    solve(problem, out=out, source=source)
     return out
 
 

@@ -6,13 +6,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gems_core.operators.elements import MAX_WIDTH, in_halves
-from gems_core.operators.lowering import Lowering, Number, Operand, require
+from gems_core.operators.copies import copy
+from gems_core.operators.halves import MAX_WIDTH, in_halves
+from gems_core.plugin import HostScalar, Operand, output, require, scalar_tensor, solve
+from gems_core.plugin.lowering import current
+from gems_core.plugin.operands import Number
 from gems_core.problems import Layout, Scatter
-from gems_core.problems.layout import WORDS, Axis, axes_of, in_memory_order, merged, sizes, strides_of
+from gems_core.problems.layout import Axis, Shape, axes_of, in_memory_order, merged, sizes, strides_of
 from gems_core.problems.scatter import Reduction, accumulator_for
+from gems_core.symbolic.instructions import WORDS
 
 _NUMBERS = (*WORDS.values(), torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+REDUCTIONS: dict[str, Reduction] = {"prod": "prod", "mean": "mean", "amax": "amax", "amin": "amin"}
 _ON_BOOLS: dict[Reduction, Reduction] = {"sum": "amax", "amax": "amax", "prod": "amin", "amin": "amin"}
 # A complex mean is a complex division, which mixes the parts and whose bits differ between devices.
 COMPLEX_ARITHMETIC = "complex numbers are only assigned or summed"
@@ -31,12 +36,26 @@ class Update:
     """Stock PyTorch gives the same bits on every run, even on a device whose other scatters race."""
 
 
-def apply_update(
-    call: Lowering, out: Operand, axis: int, index: Operand, source: Operand, update: Update
-) -> None:
+def as_operand(value: Operand | HostScalar | Number, dtype: torch.dtype) -> Operand:
+    """A number becomes a tensor of one element."""
+    if isinstance(value, Operand):
+        return value
+    number = value.value if isinstance(value, HostScalar) else value
+    require(dtype.is_complex or not isinstance(number, complex), "the value is complex")
+    return scalar_tensor(number, dtype)
+
+
+def updated(base: Operand, strides: Shape | None = None) -> Operand:
+    """The tensor to update in place: `base` itself, or a copy of it."""
+    out = output(base.shape, base.dtype, strides)
+    return out if out is base else copy(out, base)
+
+
+def apply_update(out: Operand, axis: int, index: Operand, source: Operand, update: Update) -> None:
     """Update `out` along `axis` from `index` and `source`, which have one shape."""
     if not source.elements:
         return
+    call = current.get()
     dtype, reduce = _arithmetic(out.dtype, update)
     axes = axes_of(source.shape, out.strides, source.strides, index.strides)
     halved = dtype.itemsize < out.dtype.itemsize
@@ -49,7 +68,7 @@ def apply_update(
     same_value = reduce == "assign" and not source.strides[axis]
     operands = {"out": out, "source": source, "index": index}
     if update.alpha != 1:
-        operands["alpha"] = call.allocate((), accumulator_for(dtype), value=update.alpha)
+        operands["alpha"] = scalar_tensor(update.alpha, accumulator_for(dtype))
     problem = Scatter(
         groups=sizes(groups),
         count=along.size,
@@ -69,10 +88,10 @@ def apply_update(
         # Racing writes could leave an element with its two halves from different updates.
         deterministic=not same_value and (call.deterministic or (halved and reduce == "assign")),
     )
-    races = not update.repeats and call.stock_scatter_races and call.stock_scatter_races(problem)
-    if problem.order_shows and not races:
+    stock_races = None if update.repeats else call.hardware.stock_scatter_races
+    if problem.order_shows and not (stock_races and stock_races(problem)):
         problem = replace(problem, deterministic=True)
-    call.solve(problem, **operands)
+    solve(problem, **operands)
 
 
 def _arithmetic(dtype: torch.dtype, update: Update) -> tuple[torch.dtype, Reduction]:

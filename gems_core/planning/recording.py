@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gems_core.locks import fork_safe_lock
-from gems_core.planning.watchers import watchers
 
 Outcome = Literal["served", "cannot", "slower", "invalid"]
 
 
 @dataclass(frozen=True)
-class Call:
+class CallRecord:
     op: str
     overload: str
     outcome: Outcome
@@ -30,28 +30,33 @@ class Call:
 
 @dataclass
 class Log:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallRecord] = field(default_factory=list)
 
 
 MAX_TALLIED = 2048
 
-listeners: list[Callable[[Call], None]] = []
-_tally_lock = fork_safe_lock()
+listeners: list[Callable[[CallRecord], None]] = []
+listener_count = ctypes.c_int64()
+"""The gate reads it by address, and sends every call to Python while it is not zero."""
+_lock = fork_safe_lock()
 
 
-def announce(call: Call) -> None:
+def announce(call: CallRecord) -> None:
     for listener in tuple(listeners):
         listener(call)
 
 
 @contextlib.contextmanager
-def _listening(listener: Callable[[Call], None]) -> Iterator[None]:
-    listeners.append(listener)
+def _listening(listener: Callable[[CallRecord], None]) -> Iterator[None]:
+    with _lock:
+        listeners.append(listener)
+        listener_count.value = len(listeners)
     try:
-        with watchers:
-            yield
+        yield
     finally:
-        listeners.remove(listener)
+        with _lock:
+            listeners.remove(listener)
+            listener_count.value = len(listeners)
 
 
 @contextlib.contextmanager
@@ -63,12 +68,12 @@ def record() -> Iterator[Log]:
 
 
 @contextlib.contextmanager
-def tally() -> Iterator[Counter[Call]]:
+def tally() -> Iterator[Counter[CallRecord]]:
     """Count equal calls, in bounded memory even if a plugin puts sizes in its reasons."""
-    counts: Counter[Call] = Counter()
+    counts: Counter[CallRecord] = Counter()
 
-    def count(call: Call) -> None:
-        with _tally_lock:
+    def count(call: CallRecord) -> None:
+        with _lock:
             if len(counts) >= MAX_TALLIED and call.reason and call not in counts:
                 call = replace(call, reason="other reasons")
             counts[call] += 1

@@ -1,4 +1,4 @@
-"""Calling stock PyTorch's kernel: as the fallback, and to learn whether it rejects a call."""
+"""Calling stock PyTorch: as the fallback, to learn whether it rejects a call, and for gems' own needs."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
+from gems_core._compat.torch_private import without_torch_function
+from gems_core.interrupts import raise_if_interrupt
 from gems_core.operators.registry import Overload
-from gems_core.planning.arguments import Args, Kwargs, map_tensors, tensors_of
-from gems_core.planning.watchers import watchers
-
-Stock = Callable[..., Any]
-
-EXTRAS = {"gather": "wrap_negative", "index_reduce": "unique_indices"}
-"""By operator, the flag that its direct form adds to torch's signature."""
+from gems_core.planning.calls import Args, Described, Kwargs, Signature, Stock, map_tensors
+from gems_core.plugin import HostScalar, Operand
+from gems_core.symbolic import map_traced, specialize
+from gems_core.symbolic.tape import value_of
 
 _EVERYWHERE = frozenset(
     {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -26,22 +25,36 @@ _implemented: dict[tuple[Any, ...], bool] = {}
 
 
 class _Thread(threading.local):
-    in_stock = False
-    """Stock kernels call other operators; those inner calls are not the program's own."""
+    in_gems = False
+    """gems or a stock kernel is at work, so the operators that this thread calls are not the program's."""
 
 
 thread = _Thread()
+mirrors: list[Callable[[bool], None]] = []
+"""Each is told when a thread's `in_gems` changes. The gate keeps its own copy."""
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Leave this thread's calls to stock PyTorch, and keep them out of reports."""
-    outer, thread.in_stock = thread.in_stock, True
-    try:
-        with watchers:
-            yield
-    finally:
-        thread.in_stock = outer
+class unobserved:
+    """Leave this thread's calls to stock PyTorch, out of reports, and unseen by ``__torch_function__``."""
+
+    __slots__ = ("_hidden",)
+
+    def __enter__(self) -> None:
+        self._hidden = None if thread.in_gems else without_torch_function()
+        if self._hidden:
+            self._hidden.__enter__()
+            _set_in_gems(True)
+
+    def __exit__(self, *error: object) -> None:
+        if self._hidden:
+            _set_in_gems(False)
+            self._hidden.__exit__(None, None, None)
+
+
+def _set_in_gems(value: bool) -> None:
+    thread.in_gems = value
+    for mirror in mirrors:
+        mirror(value)
 
 
 @contextlib.contextmanager
@@ -56,56 +69,55 @@ def deterministic_mode(mode: str) -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
-def call_stock(stock: Stock, args: Args, kwargs: Kwargs) -> Any:
-    # Every declined call comes here, and `unobserved` costs a microsecond.
-    outer, thread.in_stock = thread.in_stock, True
-    try:
-        if kwargs:
-            args, kwargs = without_extras(args, kwargs)
-        with watchers:
-            return stock(*args, **kwargs)
-    finally:
-        thread.in_stock = outer
+def call_stock(overload: Overload, args: Args, kwargs: Kwargs, stock: Stock | None = None) -> Any:
+    """The overload's result without gems, through the dispatcher unless its kernel is given."""
+    with unobserved():
+        args, kwargs = without_flags(overload.operator.flags, args, kwargs)
+        return (stock or overload.function)(*args, **kwargs)
 
 
-def without_extras(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """The arguments that give the same result from torch's own function, which lacks the `EXTRAS`."""
-    plain = {name: value for name, value in kwargs.items() if name not in EXTRAS.values()}
-    return _with_wrapped_index(*args, **plain) if kwargs.get("wrap_negative") else (args, plain)
+def without_flags(flags: Kwargs, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments that give the same result from torch's own function, which lacks `Operator.flags`."""
+    if not (flags and kwargs):
+        return args, kwargs
+    plain = {name: value for name, value in kwargs.items() if name not in flags}
+    for name, rewrite in flags.items():
+        if rewrite and kwargs.get(name):
+            args, plain = rewrite(*args, **plain)
+    return args, plain
 
 
-def _with_wrapped_index(
-    input: torch.Tensor, dim: int, index: torch.Tensor, **kwargs: Any
-) -> tuple[Args, Kwargs]:
-    extent = input.size(dim) if input.dim() else 1
-    return (input, dim, torch.where(index < 0, index + extent, index)), kwargs
-
-
-def torch_operator(overload: Overload, namespace: str | None = None) -> Any:
-    """The overload as ``torch.ops`` has it, in its own namespace or another."""
-    name, _, form = overload.name.partition(".")
-    operators = getattr(torch.ops, namespace or overload.operator.namespace)
-    return getattr(getattr(operators, name), form or "default")
-
-
-def implements_dtype(stock: Stock, overload: Overload, args: Args, kwargs: Kwargs) -> bool:
+def implements_dtype(stock: Stock, signature: Signature, call: Described) -> bool:
     """Whether stock takes this valid call's dtype. For the rarer ones that varies, so it is tried once."""
-    first = tensors_of(args, kwargs)[0]
-    if first.dtype in _EVERYWHERE or overload.operator.every_dtype:
+    overload = signature.overload
+    if not (overload.operator.probe_dtypes and call.tensors) or call.tensors[0].dtype in _EVERYWHERE:
         return True
-    words = tuple(value for value in (*args, *kwargs.values()) if isinstance(value, str | bool))
-    key = (overload.name, first.dtype, first.device.type, min(first.dim(), 2), first.numel() > 0, words)
+    first = call.tensors[0]
+    words = tuple(value for value in call.arguments.values() if isinstance(value, str | bool))
+    key = (overload, first.dtype, signature.device, min(first.rank, 2), first.elements > 0, words)
     if key not in _implemented:
         try:
-            call_stock(stock, *map_tensors(_miniature, args, kwargs))
+            call_stock(overload, *_miniature(signature, map_traced(value_of, call.arguments)), stock)
             _implemented[key] = True
         except NotImplementedError:
             _implemented[key] = False
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interrupt(error)
+            map_traced(specialize, call.arguments)  # The answer holds for this call alone.
             return False
     return _implemented[key]
 
 
-def _miniature(tensor: torch.Tensor) -> torch.Tensor:
-    # Two elements an axis keep equal sizes equal, and take no kernel's shortcut for a single one.
-    return torch.zeros([min(size, 2) for size in tensor.shape], dtype=tensor.dtype, device=tensor.device)
+def _miniature(signature: Signature, arguments: Kwargs) -> tuple[Args, Kwargs]:
+    def tensor(operand: Operand | HostScalar) -> torch.Tensor:
+        if isinstance(operand, HostScalar):
+            return torch.zeros((), dtype=operand.dtype, device="cpu")
+        # Two elements an axis keep equal sizes equal, and take no kernel's shortcut for a single one.
+        return torch.zeros(
+            [min(size, 2) for size in operand.shape], dtype=operand.dtype, device=signature.device
+        )
+
+    parameters = signature.overload.schema.parameters
+    args = [arguments[p.name] for p in parameters if not p.keyword_only]
+    kwargs = {p.name: arguments[p.name] for p in parameters if p.keyword_only}
+    return map_tensors(tensor, args, kwargs, kind=Operand | HostScalar)

@@ -5,12 +5,27 @@ Importing it loads no Triton. Kernels may also use `gems_core.plugin.language`, 
 
 from gems_core.errors import ConfigError
 from gems_core.plugin.declarations import API_VERSION, Backend, Config, Kernel, Unavailable, hookimpl
+from gems_core.plugin.drivers import Driver, NativeKernel
 from gems_core.plugin.hardware import Hardware
-from gems_core.plugin.operators import Operand, Operator, Task
+from gems_core.plugin.lowering import (
+    bits_of,
+    call_device,
+    declare_index,
+    empty,
+    output,
+    output_dtype,
+    scalar_tensor,
+    solve,
+)
+from gems_core.plugin.operands import HostScalar, Operand, require
+from gems_core.plugin.operators import Operator, Task
 from gems_core.plugin.plans import Decline, Launch, Plan, Pointer, Scratch, Sort
+from gems_core.plugin.schemas import with_forms
 from gems_core.plugin.sizing import ceil_div, next_power_of_2, word_dtype
 from gems_core.problems import Copy, Gather, Layout, Scatter, Truth
 from gems_core.problems.layout import contiguous_strides, is_contiguous
+from gems_core.samples.draw import Draw
+from gems_core.symbolic import gcd, specialize
 
 __all__ = [
     "API_VERSION",
@@ -19,11 +34,15 @@ __all__ = [
     "ConfigError",
     "Copy",
     "Decline",
+    "Draw",
+    "Driver",
     "Gather",
     "Hardware",
+    "HostScalar",
     "Kernel",
     "Launch",
     "Layout",
+    "NativeKernel",
     "Operand",
     "Operator",
     "Plan",
@@ -34,10 +53,22 @@ __all__ = [
     "Task",
     "Truth",
     "Unavailable",
+    "bits_of",
+    "call_device",
     "ceil_div",
     "contiguous_strides",
+    "declare_index",
+    "empty",
+    "gcd",
     "hookimpl",
     "is_contiguous",
     "next_power_of_2",
+    "output",
+    "output_dtype",
+    "require",
+    "scalar_tensor",
+    "solve",
+    "specialize",
+    "with_forms",
     "word_dtype",
 ]

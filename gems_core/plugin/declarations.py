@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import pluggy
+import torch
 
+from gems_core.plugin.drivers import Driver
 from gems_core.plugin.hardware import Hardware
 from gems_core.plugin.operators import Operator
 from gems_core.plugin.plans import Decline, Plan
 from gems_core.plugin.validation import expect, expect_annotated_types, is_name
 
-API_VERSION = "1.0"
+API_VERSION = "1.1"
 PROJECT = "gems"
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -51,11 +53,17 @@ class Backend:
     priority: int = 0
     """Among backends whose probes pass, ``auto`` takes the highest."""
     stock_wins_below: Mapping[str, int] = field(default_factory=dict)
-    """By operator, the size in elements under which ``routing="fastest"`` takes stock PyTorch."""
+    """By operator, the size in elements under which ``routing="fastest"`` takes stock PyTorch. The
+    entry ``"*"`` holds for each of the core's operators that has none."""
     tables: Path | None = None
     """The folder of tables that ``gems tune`` wrote for this plugin. They outrank `stock_wins_below`."""
     expected_failures: Mapping[str, str] = field(default_factory=dict)
     """Conformance checks that are known to fail, as glob patterns, each with its reason."""
+    refuses: Callable[[torch.Tensor], str | None] | None = None
+    """Why no kernel may touch this tensor, such as a format that its strides do not describe; else None. It is
+    asked of every operand on the device, before each call that a kernel would serve."""
+    contiguous_results: frozenset[str] = frozenset()
+    """The operators whose results are contiguous in this device's stock PyTorch, whatever CUDA's would be."""
 
     def __post_init__(self) -> None:
         expect_annotated_types(self)
@@ -104,3 +112,7 @@ class Hooks:
     @_hookspec
     def gems_operators(self) -> Iterable[Operator] | None:
         """Add operators that the core lacks. Import no Triton and touch no device here."""
+
+    @_hookspec
+    def gems_driver(self, backend: Backend) -> Driver | None:
+        """Give a backend, yours or another's, a native launch. Import no Triton and touch no device here."""

@@ -1,93 +1,117 @@
-"""An operator that the core lacks, as a plugin declares it."""
+"""The one declaration of an operator, for the core and for plugins."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from gems_core._compat.torch_private import (
-    has_kernel,
-    is_overload,
-    overload_name,
-    schema_of,
-    schema_parameters,
-)
-from gems_core.plugin.plans import Decline
+from gems_core._compat.torch_private import has_kernel, is_overload
+from gems_core.plugin.schemas import Schema, schema_of
 from gems_core.plugin.validation import expect, expect_annotated_types, is_name
-from gems_core.problems import Copy, Gather, Scatter, Truth
+from gems_core.samples.draw import Draw
 
-RESULT = "out"
-
-
-@dataclass(frozen=True)
-class Operand:
-    """What `Operator.lower` sees of a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    """In elements."""
-    dtype: torch.dtype
-    alignment: int
-    """Of its address, in bytes: a power of two up to 16."""
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Task:
-    """A lowered call: its problem, and the shape and dtype of its result, which is contiguous.
+    """What a lowering may return for a call that is one problem, with one contiguous result.
 
-    A plan points to the result as ``out``, and to each tensor by its parameter's name.
+    A plan points to the result as ``out``, and to each tensor by its parameter's name. If the result is
+    empty, no kernel is asked.
     """
 
     problem: Hashable
+    """What a kernel is to solve."""
     shape: tuple[int, ...]
+    """Of the result."""
     dtype: torch.dtype
+    """Of the result."""
 
     def __post_init__(self) -> None:
         expect_annotated_types(self)
-        expect(self, "shape", min(self.shape, default=0) >= 0, "free of negative sizes")
+        expect(self, "shape", all(size >= 0 for size in self.shape), "free of negative sizes")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Operator:
-    """A PyTorch operator to route to kernels. Its own implementation remains as the fallback."""
+    """A PyTorch operator to route to kernels. Its own implementation, if it has one, is the fallback.
 
-    function: Callable[..., torch.Tensor]
-    """One overload, such as ``torch.ops.acme.swiglu.default`` or ``torch.ops.aten.tril.default``."""
+    Its name in settings and reports is that of its first overload, without the namespace. Several
+    declarations of one plugin may share a name. PyTorch must not decompose the operator into others, and
+    it may not return a view. Derivatives and fake tensors are registered with PyTorch, as for any operator.
+    """
+
+    function: Any
+    """One overload, such as ``torch.ops.aten.tril.default``, or a tuple of them, as `with_forms` gives."""
     problem: type
-    """The class of the problems that `lower` makes, as `Kernel.problem` names it."""
-    lower: Callable[..., Task | Decline]
-    """Takes the call's arguments, with an `Operand` for each tensor. It must decline an invalid call."""
-    samples: Callable[[str, torch.dtype], Iterable[tuple[Any, ...]]]
-    """For a device and a dtype, the positional arguments of the calls that ``gems check`` makes."""
-    reference: Callable[..., torch.Tensor] | None = None
+    """The class of the problem that does the operator's work: one of the core's, or the plugin's own."""
+    lower: Callable[..., Any]
+    """Takes the call's arguments, with an `Operand` for each tensor and a tuple for each list. Defaults are
+    filled in, and ``out=`` tensors left out. It returns a `Task`, a `Decline`, or the results that `output`
+    gave it. It must decline an invalid call. A Python number in a tensor's place, as in ``x * 0.5``,
+    arrives as that number."""
+    samples: Callable[[str, torch.dtype], Iterable[tuple[Any, ...]]] | None = None
+    """For a device and a dtype, the positional arguments of calls that ``gems check`` makes."""
+    draw: Callable[[Draw], Arguments] | None = None
+    """Makes the positional and keyword arguments of a valid call from a `Draw`. The sweeps, the fuzzer,
+    ``gems tune`` and ``gems bench`` all use it. An operator has `samples`, `draw` or both."""
+    reductions: tuple[str, ...] = ()
+    """The ways in which it can combine values with its first operand's, as `Scatter.reduce` names them.
+    `Draw.reduction` is one of these."""
+    reference: Callable[..., Any] | None = None
     """What ``gems check`` compares with; by default, `function` without gems."""
+    tolerance: float = 4
+    """How many times as far from the float64 result as stock's a result may be. 0 asks for stock's bits."""
+    size: Callable[[Mapping[str, Any]], int] | None = None
+    """From the arguments of `lower` by name, the size in elements that `Backend.stock_wins_below` is compared
+    with. It must not raise, even for an invalid call. By default it is the size of the first tensor or list."""
+    host_scalars: tuple[str, ...] = ()
+    """The tensor parameters that may be a 0-d CPU tensor on any device. `lower` gets a `HostScalar` there."""
+    flags: Mapping[str, Callable[..., Arguments] | None] = field(default_factory=dict)
+    """Keyword flags that the direct call adds to torch's signature, and that `lower` takes. Each has a
+    function that gives stock's arguments for the same result, or None if the flag is only a promise."""
+    probe_dtypes: bool = False
+    """Stock lacks some of the rarer dtypes that `lower` takes, so gems tries each once on a small call."""
 
     def __post_init__(self) -> None:
-        example = "one overload of a PyTorch operator, such as torch.ops.acme.swiglu.default"
-        expect(self, "function", is_overload(self.function), example)
+        example = (
+            "one overload of a PyTorch operator, such as torch.ops.acme.swiglu.default, or a tuple of them"
+        )
+        expect(self, "function", self.functions and all(map(is_overload, self.functions)), example)
         expect_annotated_types(self)
-        expect(self, "problem", self.problem not in (Copy, Gather, Scatter, Truth), "the plugin's own class")
-        unmet = _unmet(self.function)
-        expect(self, "function", unmet is None, f"an operator that {unmet}")
+        expect(self, "samples", self.samples or self.draw, "given, unless draw is")
+        expect(self, "tolerance", self.tolerance >= 0, "0 or more")
+        for function in self.functions:
+            unmet = _unmet(function, schema_of(function))
+            expect(self, "function", unmet is None, f"an operator that {unmet}")
+        names = {
+            p.name for function in self.functions for p in schema_of(function).inputs if p.kind == "Tensor"
+        }
+        expect(self, "host_scalars", names.issuperset(self.host_scalars), "names of tensor parameters")
+
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """Each overload."""
+        return tuple(self.function) if isinstance(self.function, tuple | list) else (self.function,)
+
+    @property
+    def name(self) -> str:
+        """As settings and reports have it."""
+        return schema_of(self.functions[0]).name.partition(".")[0]
 
 
-def _unmet(function: Any) -> str | None:
+def _unmet(function: Any, schema: Schema) -> str | None:
     """The first thing that routing needs of an operator, and that `function` lacks."""
-    namespace, _, name = overload_name(function).partition("::")
-    schema, parameters = schema_of(function), schema_parameters(function)
-    positional = [parameter.kind for parameter in parameters if not parameter.keyword_only]
-    lists = [parameter.kind for parameter in parameters if "List[" in parameter.kind]
-    has_fallback = namespace == "aten" or has_kernel(function, "CompositeExplicitAutograd")
+    kinds = ("Tensor", "Optional[Tensor]", "List[Tensor]", "int")
     needs = {
-        "is named in lower case": is_name(name.partition(".")[0]),
-        "returns one new tensor and changes none": schema.endswith(") -> Tensor") and "!" not in schema,
-        "takes a tensor first": positional[:1] == ["Tensor"],
-        "takes no list of tensors": not any("Tensor" in kind for kind in lists),
-        f"has no parameter named {RESULT}": all(parameter.name != RESULT for parameter in parameters),
+        "is named in lower case": is_name(schema.name.partition(".")[0]),
+        "returns no view of an argument": not schema.returns_a_view,
+        "returns or writes a tensor": schema.written or any("Tensor" in r.kind for r in schema.returns),
+        "returns only tensors, lists of them and integers": all(r.kind in kinds for r in schema.returns),
         "PyTorch does not decompose into others": not has_kernel(function, "CompositeImplicitAutograd"),
-        "has an implementation for every device, as its fallback": has_fallback,
     }
     return next((need for need, met in needs.items() if not met), None)

@@ -24,7 +24,7 @@ class Scratch:
 
     name: str
     dtype: torch.dtype
-    elements: int
+    elements: int = field(hash=False)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from gems_core.problems.layout import WORDS
+from gems_core.symbolic.instructions import WORDS
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -41,6 +41,8 @@ def _fits(value: Any, annotation: Any) -> bool:
         return True
     if origin in (typing.Union, types.UnionType):
         return any(_fits(value, option) for option in parameters)
+    if annotation is float:
+        return type(value) in (int, float)
     if not isinstance(value, origin or annotation) or (type(value) is bool and annotation is int):
         return False
     if origin is Mapping:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from gems_core.problems.layout import Layout, Shape, needs_64_bits
+from gems_core.problems import size_classes
+from gems_core.problems.layout import MAX_ALIGNMENT, Layout, Shape, needs_64_bits
+from gems_core.problems.size_classes import flag
+from gems_core.symbolic import gcd, specialize
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Copy:
     fill: int | None = None
     """The fill value's bits as a signed integer; None when the one-element operand ``fill`` holds it."""
 
+    writes = ("out",)
+    fills = ("out",)
+
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
@@ -41,16 +47,33 @@ class Copy:
         layouts = (self.out, self.source, self.mask or self.out)
         return needs_64_bits(self.elements, *(layout.reach(self.shape) for layout in layouts))
 
+    @property
+    def size_class(self) -> str:
+        """The words under which a tuning table keeps its settings."""
+        *outer, last = self.source.strides
+        along = (("along", 1), ("broadcast", 0), ("reversed", -1))
+        return size_classes.named(
+            self,
+            next((word for word, stride in along if last == stride), "")
+            or ("transposed" if 1 in outer else "strided"),
+            size_classes.rows(self.shape[-1] * self.width),
+            size_classes.aligned(self.shape[-1], self.width, self.out, *[self.source] * (last == 1)),
+            flag("turned", (self.shifts[-1] + self.rotation) * self.width % MAX_ALIGNMENT),
+            flag("repeated", 0 in outer),
+            flag("masked", self.mask),
+        )
+
     def in_words(self, max_width: int) -> Copy:
         """The same copy on the widest elements, up to `max_width` bytes, that the layout allows."""
         if self.mask is not None:
             return self
-        factor = math.gcd(
+        factor = gcd(
             max(max_width // self.width, 1),
             self.shape[-1],
             self.out.run_divisor(self.width),
             self.source.run_divisor(self.width, self.start, self.shifts[-1], self.rotation),
         )
+        factor = specialize(factor)
         return replace(
             self,
             shape=(*self.shape[:-1], self.shape[-1] // factor),

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import torch
+from gems_core.symbolic import gcd
 
 Shape = tuple[int, ...]
 
 MAX_ALIGNMENT = 16
-WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Leaves room for the lanes of a last tile, which count past the end before they are masked.
 _INT32_REACH = 2**31 - 2**24
@@ -32,7 +30,7 @@ class Layout:
         """The largest power of two, in elements, that every run along the last axis starts on."""
         if self.strides[-1] != 1:
             return 1
-        return math.gcd(max(self.alignment // width, 1), *self.strides[:-1], *offsets)
+        return gcd(max(self.alignment // width, 1), *self.strides[:-1], *offsets)
 
     def coarsened(self, factor: int) -> Layout:
         """The same memory, with `factor` neighbours on the last axis counted as one element."""
@@ -41,7 +39,7 @@ class Layout:
 
 
 def needs_64_bits(*largest: int) -> bool:
-    return max(largest) >= _INT32_REACH
+    return any(number >= _INT32_REACH for number in largest)
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
@@ -49,7 +47,7 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= max(size, 1)
+        step *= size or 1
     return tuple(reversed(strides))
 
 

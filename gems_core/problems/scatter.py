@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from gems_core.problems import size_classes
 from gems_core.problems.layout import Layout, Shape, needs_64_bits
 
 Reduction = Literal["assign", "sum", "prod", "mean", "amax", "amin"]
@@ -56,6 +57,8 @@ class Scatter:
     """No index repeats within a group."""
     deterministic: bool = False
     """The result must repeat bit for bit, and the last of several ``assign`` updates must win."""
+
+    writes = ("out",)
 
     @property
     def shape(self) -> Shape:
@@ -106,3 +109,25 @@ class Scatter:
         out = self.out.reach(self.shape) + (self.extent - 1) * self.stride
         others = (self.source.reach(self.shape), self.index.reach(self.shape))
         return needs_64_bits(self.elements, self.targets * self.row_length, out, *others)
+
+    @property
+    def bits_depend_on_plan(self) -> bool:
+        """Whether the result must repeat, and another plan could round it otherwise."""
+        return self.deterministic and self.order_shows and self.reduce != "assign"
+
+    @property
+    def size_class(self) -> str:
+        """The words under which a tuning table keeps its settings."""
+        return size_classes.named(
+            self,
+            "float" if self.dtype.is_floating_point else "integer",
+            {"amax": "extreme", "amin": "extreme"}.get(self.reduce, self.reduce),
+            "whole-rows" if self.out.strides[-1] == 1 else "along" if self.stride == 1 else "across",
+            size_classes.rows(self.row_length * self.width),
+            size_classes.aligned(self.columns[-1], self.width, self.out, self.source),
+            size_classes.band(self.count / self.extent, "crowded", sparse=0.25, even=4, busy=64),
+            size_classes.band(self.extent, "many", few=2**10, some=2**16) + "-targets",
+            size_classes.flag("fresh", not self.include_self),
+            size_classes.flag("unique", self.unique),
+            size_classes.flag("ordered", self.deterministic),
+        )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gems_core.problems.layout import Layout, Shape, needs_64_bits
+from gems_core.problems import size_classes
+from gems_core.problems.layout import MAX_ALIGNMENT, Layout, Shape, needs_64_bits
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Truth:
     """True for ``all``, false for ``any``."""
     out: Layout
     source: Layout
+
+    writes = ("out",)
+    fills = ("out",)
 
     @property
     def shape(self) -> Shape:
@@ -57,3 +61,16 @@ class Truth:
     def wide(self) -> bool:
         """Whether positions or offsets need 64 bits."""
         return needs_64_bits(self.elements, self.source.reach(self.shape), self.out.reach(self.kept))
+
+    @property
+    def size_class(self) -> str:
+        """The words under which a tuning table keeps its settings."""
+        along = self.reduced_strides[-1] == 1
+        run = self.reduced[-1] if along else self.kept[-1]
+        return size_classes.named(
+            self,
+            "along" if along else "across" if self.kept_strides[-1] == 1 else "strided",
+            size_classes.rows(run * self.width),
+            size_classes.band(self.length, "deep", shallow=64, middling=2**16),
+            size_classes.flag("aligned", (run * self.width | self.source.alignment) % MAX_ALIGNMENT == 0),
+        )

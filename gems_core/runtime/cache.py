@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Callable
 from typing import TypeVar
 
-from gems_core._compat import triton_private
+from gems_core._compat import triton_compile
+from gems_core.interrupts import raise_if_interrupt
 
 Result = TypeVar("Result")
 _VARIABLE = "TRITON_CACHE_DIR"
@@ -17,8 +18,9 @@ def with_writable_cache(compile_kernel: Callable[[], Result]) -> Result:
     """Use the usual folder, which may be read-only and hold the kernel already, or else a passing one."""
     try:
         return compile_kernel()
-    except OSError:
-        with triton_private.lock, tempfile.TemporaryDirectory(prefix="gems-") as folder:
+    except OSError as error:
+        raise_if_interrupt(error)
+        with triton_compile.lock, tempfile.TemporaryDirectory(prefix="gems-") as folder:
             usual, os.environ[_VARIABLE] = os.environ.get(_VARIABLE), folder
             try:
                 return compile_kernel()

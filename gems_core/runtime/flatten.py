@@ -9,6 +9,7 @@ import ast
 import functools
 import inspect
 import linecache
+import numbers
 import textwrap
 from dataclasses import dataclass
 from types import FunctionType
@@ -17,8 +18,10 @@ from zlib import crc32
 
 import triton.language as tl
 
-from gems_core._compat import triton_private
-from gems_core.plugin import Launch
+from gems_core._compat import triton_compile
+from gems_core.plugin import Launch, Pointer, Scratch
+from gems_core.symbolic import map_traced
+from gems_core.symbolic.tape import pin
 
 Lengths = tuple[tuple[str, int], ...]
 
@@ -33,7 +36,7 @@ class FlatLaunch:
 
 def flatten(launch: Launch, prologue: str = "") -> FlatLaunch:
     """`prologue` is a statement for the kernel to begin with."""
-    function = triton_private.python_function(launch.kernel)
+    function = triton_compile.python_function(launch.kernel)
     if function is None:
         raise TypeError(f"Launch.kernel must be a @triton.jit function, not {launch.kernel!r}")
     try:
@@ -46,17 +49,31 @@ def flatten(launch: Launch, prologue: str = "") -> FlatLaunch:
     for name, value in bound.arguments.items():
         if isinstance(value, tuple):
             lengths.append((name, len(value)))
-            args += value
+            args += [_checked(item, name, function) for item in value]
             parts = zip(_parts(name, len(value)), value, strict=True)
-            widened += [part for part, item in parts if triton_private.needs_widening(item)]
+            widened += [part for part, item in parts if triton_compile.needs_widening(item)]
+        elif "constexpr" in str(function.__annotations__.get(name)):
+            place = f"the constant {name} of {function.__name__}"
+            args.append(map_traced(functools.partial(pin, place=place), value))
         else:
-            args.append(value)
-            if isinstance(value, int) and "constexpr" not in str(function.__annotations__.get(name)):
+            args.append(value := _checked(value, name, function))
+            if isinstance(value, int):
                 integers.append(name)
-                widened += [name] if triton_private.needs_widening(value) else []
+                widened += [name] if triton_compile.needs_widening(value) else []
     name = f"gems_{function.__name__}"
     return FlatLaunch(
         _specialised(function, tuple(lengths), name, tuple(integers), tuple(widened), prologue), args
+    )
+
+
+def _checked(value: Any, name: str, function: FunctionType) -> Any:
+    if value is None or isinstance(value, int | float | Pointer | Scratch):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    raise TypeError(
+        f"Launch.args gives {name} of the kernel {function.__name__} a {type(value).__name__}; "
+        "a parameter that is no tl.constexpr takes a Pointer, a Scratch, an int, a float, None or a tuple of those"
     )
 
 
@@ -97,7 +114,7 @@ def _specialised(
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec", dont_inherit=True), namespace)
     scalars = [part for parameter, length in lengths for part in _parts(parameter, length)]
-    return triton_private.jit(namespace[name], [*integers, *scalars])
+    return triton_compile.jit(namespace[name], [*integers, *scalars])
 
 
 class _TupleInliner(ast.NodeTransformer):
@@ -116,7 +133,7 @@ class _TupleInliner(ast.NodeTransformer):
         if ast.unparse(node.func) == "len":
             return ast.Constant(self._length(node.args[0]))
         first, *attributes = ast.unparse(node.func).split(".")
-        callee = triton_private.python_function(
+        callee = triton_compile.python_function(
             functools.reduce(getattr, attributes, self.namespace.get(first))
         )
         if callee is None:

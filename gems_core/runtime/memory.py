@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
-from gems_core.operators.lowering import Operand
-from gems_core.plugin import Plan, Pointer, Scratch, ceil_div
+from gems_core._compat.torch_private import const_data_ptr
+from gems_core.plugin import Operand, Plan, Pointer, Scratch, ceil_div
 from gems_core.problems.layout import MAX_ALIGNMENT
+from gems_core.symbolic import gcd, specialize
 
 SCRATCH_SLOT = -1
 _SCRATCH_ALIGNMENT = 256
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """`elements` of `dtype`, from `offset` bytes past the first element of the tensor in `slot`."""
 
     slot: int
@@ -25,11 +25,18 @@ class Place:
     elements: int
     alignment: int
 
+    @property
+    def is_within_2_gib(self) -> bool:
+        return self.elements * self.dtype.itemsize < 2**31
+
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         start = (tensor.storage_offset() * tensor.element_size() + self.offset) // self.dtype.itemsize
-        return tensor.new_empty(0, dtype=self.dtype).set_(
-            tensor.untyped_storage(), start, (self.elements,), (1,)
-        )
+        view: Any = tensor.new_empty(0, dtype=self.dtype)
+        view.set_(tensor.untyped_storage(), start, (self.elements,), (1,))
+        # Triton asks for both. torch's own `data_ptr` would copy a tensor that is shared until written.
+        address, reach = const_data_ptr(view), self.elements * self.dtype.itemsize
+        view.data_ptr, view.ptr_range = lambda: address, lambda: reach
+        return view
 
 
 class Memory:
@@ -40,7 +47,7 @@ class Memory:
         for scratch in plan.scratch:
             self._scratch_offsets[scratch] = self.scratch_bytes
             blocks = ceil_div(scratch.elements * scratch.dtype.itemsize, _SCRATCH_ALIGNMENT)
-            self.scratch_bytes += max(blocks, 1) * _SCRATCH_ALIGNMENT
+            self.scratch_bytes += (blocks or 1) * _SCRATCH_ALIGNMENT
 
     def place(self, value: Pointer | Scratch) -> Place:
         if isinstance(value, Scratch):
@@ -53,5 +60,7 @@ class Memory:
             )
         operand, width = self.operands[value.operand], value.dtype.itemsize
         offset = value.offset * width
-        alignment = min(operand.alignment, offset & -offset or MAX_ALIGNMENT)
-        return Place(operand.slot, offset, value.dtype, (operand.span - offset) // width, alignment)
+        alignment = specialize(gcd(operand.alignment, offset))
+        return Place(
+            operand.slot, operand.offset + offset, value.dtype, (operand.span - offset) // width, alignment
+        )

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
-from gems_core.plugin import Hardware, Launch
+from gems_core.errors import SimulationError
+from gems_core.plugin import Driver, Hardware, Launch
+from gems_core.plugin.drivers import Assembly
 from gems_core.problems.layout import Shape
 from gems_core.simulator import rules
 from gems_core.simulator.regions import Region
 from gems_core.simulator.rules import Violation
-from gems_core.simulator.shared_memory import SharedMemory
 
 # A kernel's pointers carry their region's number above the bits of a host address, so an overrun is
 # caught even where it lands in a neighbouring operand.
@@ -28,12 +30,14 @@ _KINDS = {"load": "a load", "store": "a store", "atomic": "an atomic"}
 class Monitor:
     """Lasts for one run of one plan. Programs are numbered from 1, on through all its launches."""
 
-    def __init__(self, hardware: Hardware, problem: object = None) -> None:
+    def __init__(self, hardware: Hardware, problem: object, driver: Driver | None) -> None:
         self.hardware, self.fills_other = hardware, hardware.masked_load_fills_other
         self._order = rules.OrderRule(problem)
         self._regions: list[Region] = []
         self._program, self._first_of_launch, self._racy = 0, 1, False
-        self._shared_bytes, self.shared = 0, SharedMemory(0)
+        self._new_assembly = driver.assembly if driver else None
+        self._options: Mapping[str, Any] = {}
+        self._assembly: Assembly | None = None
 
     def address_of(self, region: Region) -> int:
         """The address by which kernels reach the start of `region`."""
@@ -44,11 +48,28 @@ class Monitor:
     def next_launch(self, launch: Launch) -> None:
         self._first_of_launch, self._racy = self._program + 1, launch.racy
         self._order.next_launch(launch)
-        self._shared_bytes = launch.options.get("shared_bytes", 0)
+        self._options = launch.options
 
     def next_program(self) -> None:
         self._program += 1
-        self.shared = SharedMemory(self._shared_bytes)
+        self._assembly = self._new_assembly(self._options) if self._new_assembly else None
+
+    def assembly(self, text: str, operands: list[np.ndarray]) -> np.ndarray:
+        if self._assembly is None:
+            raise Violation("assembly", f"no plugin's driver simulates {text!r}")
+        try:
+            return self._assembly.run(text, operands)
+        except ValueError as fault:
+            raise Violation("assembly", str(fault)) from None
+
+    def barrier(self) -> None:
+        if self._assembly:
+            self._assembly.barrier()
+
+    def assertion(self, holds: bool, message: str) -> None:
+        """A compiler drops an assert unless the launch asks for it."""
+        if not holds and self.hardware.device_assert and self._options.get("debug"):
+            raise SimulationError(f"device-side assert triggered: {message}")
 
     def tile(self, shape: Shape) -> None:
         rules.check_tile(shape, self.hardware)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from gems_core.operators.lowering import Operand
+from gems_core.plugin import Operand
 from gems_core.problems.layout import Axis, axes_of, in_memory_order, merged
 from gems_core.simulator.rules import Violation
 

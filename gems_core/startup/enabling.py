@@ -86,7 +86,7 @@ def _enable() -> None:
             with contextlib.suppress(Exception):
                 importlib.import_module("triton")
         if recorder:
-            from gems_core.planning.kernels import watchers
+            from gems_core.planning.lowering import watchers
 
             watchers.append(recorder)
         if reporter:

@@ -19,7 +19,7 @@ from gems_core.startup.notices import say
 from gems_core.startup.summary import as_table, summarise
 
 if TYPE_CHECKING:
-    from gems_core.planning.recording import Call
+    from gems_core.planning.recording import CallRecord
 
 LOG_VARIABLE = "_GEMS_RUN_LOG"
 """The first process's id and the file, with a colon between. site/sitecustomize.py reads it too."""
@@ -28,7 +28,7 @@ LOG_VARIABLE = "_GEMS_RUN_LOG"
 class Reporter:
     def __init__(self, form: str | None, verifies: bool) -> None:
         self._form, self._verifies = form, verifies
-        self._counts: Counter[Call] = Counter()
+        self._counts: Counter[CallRecord] = Counter()
         self._counting = contextlib.ExitStack()
         self._enabled = False
         if not os.environ.get(LOG_VARIABLE):

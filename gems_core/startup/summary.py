@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gems_core.planning.recording import Call
+    from gems_core.planning.recording import CallRecord
 
 FORMAT_VERSION = 1
 
 
-def summarise(calls: Iterable[Call] | Mapping[Call, int]) -> dict[str, Any]:
+def summarise(calls: Iterable[CallRecord] | Mapping[CallRecord, int]) -> dict[str, Any]:
     """The report as JSON holds it. `calls` is a list of calls, or a count for each."""
     counts: Counter[tuple[Any, ...]] = Counter()
     verified = 0

@@ -8,10 +8,9 @@ from typing import Any
 
 from gems_core.backends.tables import SETTING_TYPES, Table
 from gems_core.backends.target import Target
-from gems_core.operators.lowering import Operand
-from gems_core.planning.kernels import unaided
-from gems_core.planning.size_classes import size_class
-from gems_core.plugin import Config, Hardware, Kernel, Plan
+from gems_core.planning.kernels import default_kernel
+from gems_core.problems.size_classes import size_class
+from gems_core.plugin import Config, Hardware, Kernel, Operand, Plan
 from gems_core.tuning.trials import Case, Trial
 
 
@@ -67,13 +66,12 @@ class Group:
 
 
 def sort_into(groups: dict[tuple[str, str], Group], trial: Trial, target: Target) -> None:
-    lowered = trial.lowered
-    hardware, tasks = target.hardware(lowered.device.index or 0), lowered.lowering.tasks
-    for task in tasks:
-        kind, default = size_class(task.problem), unaided(target, task.problem, hardware)
+    hardware, problems = trial.lowering.hardware, trial.lowering.problems
+    for bound in problems:
+        kind, default = size_class(bound.problem), default_kernel(target, bound.problem, hardware)
         if kind and default:
             group = groups.setdefault((kind, default.name), Group(target, hardware, kind, default))
-            group.members.append(Member(trial.case, task.problem, lowered.operands(task), task is tasks[-1]))
+            group.members.append(Member(trial.case, bound.problem, bound.operands, bound is problems[-1]))
 
 
 def neighbours(start: Config, space: Mapping[str, Sequence[Any]]) -> Iterator[Config]:

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
+from gems_core.backends.discovery import plugins
 from gems_core.errors import ConfigError, GemsWarning
-from gems_core.files import locked, read_versioned, require_writable, write_atomically
-from gems_core.operators.lowering import HostScalar, Operand
-from gems_core.operators.registry import Overload, overloads
-from gems_core.planning.arguments import Args, Kwargs
-from gems_core.planning.kernels import Lowered
-from gems_core.planning.size_classes import size_class
+from gems_core.files import locked, read_versioned, require_writable, update_versioned
+from gems_core.operators.registry import Overload
+from gems_core.planning.calls import Args, Call, Kwargs
+from gems_core.planning.lowering import Lowered, described
+from gems_core.plugin import HostScalar, Operand
+from gems_core.problems.size_classes import size_class
 
 FORMAT = "gems-calls"
 VERSION = 1
@@ -33,6 +34,13 @@ class RecordedCall:
     kwargs: Kwargs
     deterministic: bool = False
 
+    @classmethod
+    def of(cls, call: Call) -> RecordedCall:
+        """`call` must have been read."""
+        values = described(call).arguments
+        kwargs = {name: values.get(name, value) for name, value in call.kwargs.items()}
+        return cls(call.overload, list(values.values())[: len(call.args)], kwargs, call.signature.deterministic)
+
 
 class Recorder:
     """A watcher of planning that adds each new kind of call to a file at once, so a crash loses none."""
@@ -45,21 +53,20 @@ class Recorder:
         self._kinds: Counter[tuple[str | None, ...]] = Counter()
         self._failed = False
 
-    def __call__(self, lowered: Lowered, args: Args, kwargs: Kwargs) -> None:
+    def __call__(self, call: Call, lowered: Lowered) -> None:
         lowering = lowered.lowering
-        classes = [size_class(task.problem) for task in lowering.tasks]
-        kind = (lowered.overload.name, *classes)
-        # An empty out= is lowered again once it has its shape. Only a plugin knows its operators' inputs.
-        tunable = classes and not lowering.resized and lowered.overload.operator.namespace == "aten"
+        classes = [size_class(bound.problem) for bound in lowering.problems]
+        kind = (call.overload.qualified_name, *classes)
+        # An empty out= is lowered again once it has its shape. A table has no entry for a problem with no class.
+        tunable = any(classes) and not lowering.resized
         if self._failed or not tunable or self._kinds[kind] >= LAYOUTS_PER_KIND:
             return
-        if "alpha" in kwargs:  # Only whether it scales matters.
-            kwargs = {**kwargs, "alpha": 1 if kwargs["alpha"] == 1 else 2}
+        recorded = RecordedCall.of(call)
         entry = {
-            "overload": lowered.overload.qualified_name,
-            "args": _encode(args),
-            "kwargs": {name: _encode(value) for name, value in kwargs.items()},
-            "deterministic": lowering.deterministic,
+            "overload": call.overload.qualified_name,
+            "args": _encode(recorded.args),
+            "kwargs": {name: _encode(value) for name, value in recorded.kwargs.items()},
+            "deterministic": recorded.deterministic,
         }
         if (text := json.dumps(entry)) not in self._seen:
             self._seen.add(text)
@@ -70,8 +77,7 @@ class Recorder:
         try:
             with locked(self._path):
                 if entry not in (calls := _stored(self._path)):
-                    data = {"format": FORMAT, "version": VERSION, "calls": [*calls, entry]}
-                    write_atomically(self._path, json.dumps(data).encode() + b"\n")
+                    update_versioned(self._path, FORMAT, VERSION, {"calls": [*calls, entry]})
         except ConfigError as error:
             self._failed = True
             warnings.warn(f"{error}; no more calls are recorded", GemsWarning, stacklevel=1)
@@ -89,7 +95,7 @@ def load(path: Path) -> list[RecordedCall]:
 
 
 def _call(overload: str, args: list[Any], kwargs: dict[str, Any], deterministic: bool) -> RecordedCall:
-    known = next((candidate for candidate in overloads() if candidate.qualified_name == overload), None)
+    known = plugins().overloads.get(overload)
     if known is None:
         raise ValueError(f"this gems has no operator {overload!r}")
     named = {name: _decode(value) for name, value in dict(kwargs).items()}
@@ -104,8 +110,10 @@ def _encode(value: Any) -> Any:
         return {"dtype": str(value.dtype), **layout}
     if isinstance(value, HostScalar):
         return {"dtype": str(value.dtype)}
-    # Numbers that are not whole are values to fill with, which no plan's speed depends on.
-    return 2.0 if isinstance(value, float | complex) else value
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.device):
+        return {"torch": "device" if isinstance(value, torch.device) else str(value).removeprefix("torch.")}
+    # A number that is not whole may be data, and all that speed can depend on is whether it scales.
+    return (1.0 if value == 1 else 2.0) if isinstance(value, float | complex) else value
 
 
 def _decode(value: Any) -> Any:
@@ -113,6 +121,8 @@ def _decode(value: Any) -> Any:
         return [_decode(item) for item in value]
     if not isinstance(value, dict):
         return value
+    if "torch" in value:
+        return _constant(value["torch"])
     dtype = vars(torch).get(str(value["dtype"]).removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"torch has no dtype {value['dtype']!r}")
@@ -123,4 +133,12 @@ def _decode(value: Any) -> Any:
         type(n) is int and n >= 0 for n in (*shape, *strides, alignment)
     ):
         raise ValueError(f"{value} is not a tensor's layout")
-    return Operand(0, shape, strides, dtype, alignment)
+    return Operand(shape, strides, dtype, alignment)
+
+
+def _constant(name: str) -> Any:
+    """A device stands for whichever one the call is made on."""
+    constant = torch.device("meta") if name == "device" else vars(torch).get(name)
+    if not isinstance(constant, torch.dtype | torch.layout | torch.memory_format | torch.device):
+        raise ValueError(f"torch has no dtype, layout or memory format {name!r}")
+    return constant

@@ -15,7 +15,7 @@ from gems_core.bench import workloads
 from gems_core.bench.measure import describe
 from gems_core.bench.timing import Device
 from gems_core.errors import BackendError, ConfigError
-from gems_core.files import require_writable
+from gems_core.files import make_private_folder, require_writable
 from gems_core.tuning import recorded, samples, thresholds, warming
 from gems_core.tuning.groups import Group, sort_into
 from gems_core.tuning.search import Finding, Search
@@ -68,7 +68,7 @@ def destination(target: Target, output: Path | None) -> Path:
     if output is None:
         output = tables.user_folder(target.backend)
         try:
-            output.mkdir(parents=True, exist_ok=True)
+            make_private_folder(output)
         except OSError as error:
             raise ConfigError(f"cannot make {output}: {error.strerror}; set GEMS_CACHE_DIR") from error
     path = output / tables.file_name(device) if output.is_dir() else output

@@ -8,23 +8,23 @@ from functools import partial
 import torch
 
 from gems_core.bench import calls
-from gems_core.bench.calls import Call, rare, unary, uniform, values
+from gems_core.bench.calls import BenchCall, rare, unary, uniform, values
 
 ROW = 128
 _SIMULATED_ROWS = 12
 
 
-def _graph(how: str, rows: int) -> Call:
+def _graph(how: str, rows: int) -> BenchCall:
     return calls.graph(how, torch.float32, ROW, "uniform", nodes=rows // 4, edges=rows)
 
 
-def _assigning(fn: Callable[..., torch.Tensor], rows: int) -> Call:
+def _assigning(fn: Callable[..., torch.Tensor], rows: int) -> BenchCall:
     x, index, source = values(2 * rows, ROW), torch.randperm(2 * rows)[:rows], values(rows, ROW)
-    return Call(fn, (x, index, source), calls.size(index, source, source), x.clone())
+    return BenchCall(fn, (x, index, source), calls.size(index, source, source), x.clone())
 
 
 # Each takes a number of rows, and moves `ROW` times as many elements.
-LADDERS: dict[str, Callable[[int], Call]] = {
+LADDERS: dict[str, Callable[[int], BenchCall]] = {
     "expand_copy": lambda n: calls.expand_copy(values(n // 4, 1, ROW), n // 4, 4, ROW),
     "roll": lambda n: unary(lambda x: x.roll(3, 1), values(n, ROW)),
     "flip": lambda n: unary(lambda x: x.flip(1), values(n, ROW)),
@@ -45,7 +45,7 @@ LADDERS: dict[str, Callable[[int], Call]] = {
     "index_put": partial(_assigning, lambda x, i, s: x.index_put_((i,), s)),
 }
 
-SMALL: dict[str, Callable[[], Call]] = {
+SMALL: dict[str, Callable[[], BenchCall]] = {
     **{f"{name}/small": partial(make, _SIMULATED_ROWS) for name, make in LADDERS.items()},
     "expand_copy/transposed_f16": lambda: calls.expand_copy(
         values(70, 37, dtype=torch.float16).t(), 2, 37, 70

@@ -13,7 +13,6 @@ from gems_core.bench.measure import describe
 from gems_core.bench.timing import Device
 from gems_core.errors import BackendError
 from gems_core.plugin import Config, Kernel, Plan
-from gems_core.problems import Gather, Scatter
 from gems_core.tuning.groups import Group
 from gems_core.tuning.trials import Trial
 
@@ -122,7 +121,7 @@ class Search:
 
     def _bears_contention(self, config: Config) -> bool:
         """A class says nothing of an index's values, so another kernel must not lose on skewed ones."""
-        if not isinstance(self._group.members[0].problem, Gather | Scatter):
+        if not any(trial.lowering.index_ranges for trial in self._trials):
             return True
         trials = [self._trials[0].contended()]
         before, after = (self._timed(self._runs(each, trials), trials) for each in ({}, config))

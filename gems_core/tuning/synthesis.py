@@ -9,29 +9,30 @@ from torch import Tensor
 
 from gems_core.backends.target import Target
 from gems_core.bench import calls
-from gems_core.direct.intercept import Captured
-from gems_core.operators.lowering import HostScalar, Operand, Task
-from gems_core.planning.arguments import map_tensors, tensors_of
-from gems_core.planning.kernels import lower
-from gems_core.planning.stock import torch_operator
+from gems_core.planning.calls import Call, map_tensors
+from gems_core.planning.lowering import described, lower
+from gems_core.plugin import HostScalar, Operand
+from gems_core.plugin.lowering import BoundProblem
 from gems_core.problems import Scatter, Truth
 from gems_core.problems.layout import MAX_ALIGNMENT
 from gems_core.tuning.recorded import RecordedCall
 
 
-def synthesise(target: Target, recorded: RecordedCall, skewed: bool = False) -> Captured:
+def synthesise(target: Target, recorded: RecordedCall, skewed: bool = False) -> Call:
     """The call on the default device, with random values and indices in range, uniform or `skewed`."""
     args, kwargs = map_tensors(_random, recorded.args, recorded.kwargs, kind=Operand)
-    lowering, tensors = lower(target, recorded.overload, args, kwargs).lowering, tensors_of(args, kwargs)
+    args, kwargs = map_tensors(_host_scalar, args, kwargs, kind=HostScalar)
+    args, kwargs = map_tensors(lambda _: torch.get_default_device(), args, kwargs, kind=torch.device)
+    call = Call(recorded.overload, recorded.overload.function, args, kwargs).read(target.device_type)
+    lowering, tensors = lower(target, call.signature, described(call)).lowering, call.tensors
     for allowed in lowering.index_ranges:
         index = _storage(tensors[allowed.slot])
         index.copy_((calls.skewed if skewed else calls.uniform)(allowed.high, len(index)))
     indices = {allowed.slot for allowed in lowering.index_ranges}
     values = [tensor for slot, tensor in enumerate(tensors) if slot and slot not in indices]
-    for task in lowering.tasks:
-        _make_checkable(task, tensors, values)
-    args, kwargs = map_tensors(_host_scalar, args, kwargs, kind=HostScalar)
-    return Captured(recorded.overload, torch_operator(recorded.overload), args, kwargs)
+    for bound in lowering.problems:
+        _make_checkable(bound, tensors, values)
+    return call
 
 
 def _host_scalar(scalar: Any) -> Tensor:
@@ -55,10 +56,10 @@ def _storage(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
-def _make_checkable(task: Task, tensors: list[Tensor], values: list[Tensor]) -> None:
+def _make_checkable(bound: BoundProblem, tensors: list[Tensor], values: list[Tensor]) -> None:
     """Change the inputs so that only one result is right, and a wrong one is unlikely to equal it."""
-    problem = task.problem
-    inputs = {role: tensors[slot] for role, slot in task.slots.items() if slot < len(tensors)}
+    problem = bound.problem
+    inputs = {role: tensors[x.slot] for role, x in bound.operands.items() if x.slot < len(tensors)}
     if isinstance(problem, Truth) and "source" in inputs:
         source = _storage(inputs["source"])
         # A third of the rows decide early, and a lone row is read to its end.
@@ -77,7 +78,7 @@ def _make_checkable(task: Task, tensors: list[Tensor], values: list[Tensor]) -> 
 
 def _make_distinct(problem: Scatter, index: Tensor) -> bool:
     shape = (*problem.groups, problem.count)
-    entries = Operand(0, shape, problem.index.strides[: len(shape)], index.dtype)
+    entries = Operand(shape, problem.index.strides[: len(shape)], index.dtype)
     if problem.count > problem.extent or entries.overlaps_itself():
         return False
     positions = torch.arange(problem.count) + calls.uniform(problem.extent, *problem.groups, 1)

@@ -15,6 +15,7 @@ from gems_core.bench.timing import Device
 from gems_core.dispatch import overrides
 from gems_core.dispatch.router import Router
 from gems_core.operators.registry import Overload
+from gems_core.planning.lowering import described, size_of
 from gems_core.tuning.samples import LADDERS, ROW
 from gems_core.tuning.search import NOISE
 from gems_core.tuning.trials import captured, router_for
@@ -58,7 +59,8 @@ def measure(operator: str, target: Target, table: Table, device: Device) -> Thre
             result = call.run()
         oracle.check(result)
         times = device.interleave((on_stock, call.run), (on_gems, call.run), *ROUNDS)
-        found.rungs.append(Rung(reached.overload.operator.size(reached.args), times.stock_us, times.us))
+        measured = size_of(reached.overload, described(reached.read(target.device_type))) or size
+        found.rungs.append(Rung(measured, times.stock_us, times.us))
         last = found.rungs[-2:]
         if len(last) == 2 and all(rung.holds for rung in last):
             found.stock_wins_below = 0 if len(found.rungs) == 2 else last[0].size

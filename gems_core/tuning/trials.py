@@ -10,31 +10,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gems_core._compat.torch_private import LocalDispatchMode
 from gems_core.backends.tables import Table
 from gems_core.backends.target import Target
 from gems_core.bench import workloads
-from gems_core.bench.calls import Call
+from gems_core.bench.calls import BenchCall
 from gems_core.bench.oracle import POISON, Oracle
-from gems_core.direct.intercept import Captured, capture
+from gems_core.direct.intercept import capture
 from gems_core.dispatch.router import Router
-from gems_core.dispatch.settings import Policy
+from gems_core.dispatch.settings import Policy, gate_allowed
 from gems_core.errors import FallbackError
-from gems_core.planning.arguments import as_operands, described, map_tensors, tensors_of
-from gems_core.planning.kernels import lower
+from gems_core.planning.calls import Call, map_tensors, tensors_of
+from gems_core.planning.lowering import described, lower
 from gems_core.planning.routes import Declined
 from gems_core.planning.stock import call_stock, deterministic_mode
-from gems_core.problems import Copy, Gather, Scatter, Truth
+from gems_core.problems import Scatter
 from gems_core.tuning.recorded import RecordedCall
 from gems_core.tuning.synthesis import synthesise
 
-# Without the gate, or thresholds would sink to where planning a new shape costs more than it saves.
-_POLICY = Policy(frozenset(), "error", routing=None, verify=0.0, check_indices=False, gated=False)
-
 
 def router_for(target: Target, table: Table, routing: str = "always") -> Router:
-    return Router(replace(target, trial_table=table), _POLICY, routing)
+    policy = Policy(frozenset(), "error", routing=None, verify=0.0, check_indices=None, gated=gate_allowed())
+    return Router(replace(target, trial_table=table), policy, routing)
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,11 @@ class Case:
     """A call to tune on. Its tensors exist only while a `Trial` holds them."""
 
     name: str
-    make: Callable[[], Captured]
+    make: Callable[[], Call]
     deterministic: bool = False
 
     @staticmethod
-    def of_workload(name: str, make: Callable[[], Call]) -> Case:
+    def of_workload(name: str, make: Callable[[], BenchCall]) -> Case:
         return Case(name, lambda: captured(make()))
 
     @staticmethod
@@ -54,16 +52,16 @@ class Case:
         return Case(name, partial(synthesise, target, call, skewed), call.deterministic)
 
 
-def captured(call: Call) -> Captured:
+def captured(call: BenchCall) -> Call:
     return capture(call.fn, call.args, {})
 
 
-class _PoisonNewMemory(TorchFunctionMode):
+class _PoisonNewMemory(LocalDispatchMode):
     """Freed memory holds the right results of earlier configs, which would hide a missing store."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is torch.empty_strided:
+        if func is torch.ops.aten.empty_strided.default:
             result.untyped_storage().fill_(POISON)
         return result
 
@@ -76,18 +74,18 @@ class Trial:
         call = self.call = workloads.seeded(case.make, target.device_type)
         self.operator = call.overload.operator.name
         with self.scope():
-            self.lowered = lower(target, call.overload, described(call.overload, call.args), call.kwargs)
-        problems = [task.problem for task in self.lowered.lowering.tasks]
-        built_in = (p for p in problems if isinstance(p, Copy | Gather | Truth | Scatter))
-        self.elements = max((p.elements for p in built_in), default=0)
+            call.read(target.device_type)
+            self.lowering = lower(target, call.signature, described(call)).lowering
+        problems = [bound.problem for bound in self.lowering.problems]
+        self.elements = max((getattr(problem, "elements", 0) for problem in problems), default=0)
         """Of its largest problem."""
         accumulates = any(
             isinstance(p, Scatter) and p.reduce in ("sum", "mean", "prod") and p.dtype.is_floating_point
             for p in problems
         )
         tensors = tuple(tensors_of(call.args, call.kwargs))
-        initial = tensors[0].clone() if call.overload.in_place else None
-        self.stock = Call(partial(_on_stock, call), tensors, 0, initial, accumulates)
+        initial = tensors[0].clone() if call.overload.schema.in_place else None
+        self.stock = BenchCall(partial(_on_stock, call), tensors, 0, initial, accumulates)
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """The state of PyTorch that the call was made in."""
@@ -95,37 +93,34 @@ class Trial:
 
     def contended(self) -> Trial:
         """The same layouts with made-up indices that pile up on a few targets."""
-        call = self.call
-        args, kwargs, _ = as_operands(described(call.overload, call.args), call.kwargs)
-        recorded = RecordedCall(call.overload, args, kwargs, self.case.deterministic)
+        recorded = RecordedCall.of(self.call)
         return Trial(Case.of_record(self.case.name, self._target, recorded, skewed=True), self._target)
 
     def checked(self, table: Table) -> Callable[[], Tensor]:
         """What runs the call under `table`. Raises unless kernels served it and their result is right."""
         call, router = self.call, router_for(self._target, table)
-        arguments = (call.overload, call.stock, call.args, call.kwargs)
         with self.scope():
-            route, _ = router.route(*arguments)
+            route = router.cache.find(call.read(self._target.device_type)).route
             if isinstance(route, Declined):
-                raise FallbackError(route.call.reason)
+                raise FallbackError(route.record.reason)
             oracle = self.oracle
             self.stock.reset()
             if "out" in call.kwargs:
                 call.kwargs["out"].fill_(1)  # It may hold an earlier right result.
             with _PoisonNewMemory():
-                result = router.serve(*arguments)
+                result = router.serve(call)
             oracle.check(result)
-        return partial(router.serve, *arguments)
+        return partial(router.serve, call)
 
     @cached_property
     def oracle(self) -> Oracle:
         return Oracle(self.stock)
 
 
-def _on_stock(call: Captured, *tensors: Tensor) -> Tensor:
+def _on_stock(call: Call, *tensors: Tensor) -> Tensor:
     remaining = iter(tensors)
     args, kwargs = map_tensors(lambda _: next(remaining), call.args, call.kwargs)
     if "out" in kwargs:  # The expected result must not be where the kernels write theirs.
         out = kwargs["out"]
         kwargs["out"] = out.new_empty_strided(call.kwargs["out"].shape, call.kwargs["out"].stride())
-    return call_stock(call.stock, args, kwargs)
+    return call_stock(call.overload, args, kwargs)

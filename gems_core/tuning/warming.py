@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from time import monotonic
 
 import torch
 
 from gems_core.backends.target import Target, resolve
-from gems_core.operators.lowering import Operand
-from gems_core.plugin import Config, Plan
+from gems_core.plugin import Config, Operand, Plan
 from gems_core.tuning.groups import Group, neighbours
+from gems_core.workers import Handler, WorkerPool, WorkerStartError
 
 # A worker takes seconds to import torch, which a few kernels would not repay.
 _JOBS_PER_WORKER = 8
@@ -58,13 +56,15 @@ def warm(jobs: list[Job], workers: int, deadline: float) -> int:
     workers, done = min(workers, len(jobs) // _JOBS_PER_WORKER), 0
     if workers < 2:
         return done
-    with multiprocessing.get_context("spawn").Pool(workers) as pool:
-        results = pool.imap_unordered(compile_job, jobs)
-        with contextlib.suppress(multiprocessing.TimeoutError):
-            for _ in jobs:
-                # A compiler that crashes takes its worker along, and that job never returns.
-                done += results.next(min(max(deadline - monotonic(), 0), _SILENCE_S))
+    pool = WorkerPool(_make_handler, workers, _SILENCE_S)
+    with contextlib.closing(pool), contextlib.suppress(WorkerStartError):
+        for _, compiled in pool.run(jobs, deadline):
+            done += compiled is True
     return done
+
+
+def _make_handler() -> Handler[Job, bool]:
+    return lambda job: (compile_job(job), True)
 
 
 @functools.cache
@@ -73,7 +73,7 @@ def _target(backend: str) -> Target | None:
 
 
 def compile_job(job: Job) -> bool:
-    from gems_core.runtime import device  # Imports Triton.
+    from gems_core.runtime import compiler, launches  # Imports Triton.
 
     # Whatever fails here fails again in the search, which reports it.
     with contextlib.suppress(Exception):
@@ -82,6 +82,7 @@ def compile_job(job: Job) -> bool:
         kernel = next(kernel for kernel in target.kernels if kernel.name == job.kernel)
         plan = kernel.plan(job.problem, target.hardware(), job.config)
         assert isinstance(plan, Plan)
-        device.bind(Plan([plan.steps[job.step]]), job.operands, torch.device(target.device_type, 0))
+        resolved = launches.resolve(Plan([plan.steps[job.step]]), job.operands, target.driver)
+        launches.steps(resolved, compiler.loader(resolved, torch.device(target.device_type, 0), target.driver))
         return True
     return False

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core._compat.triton_private import compile_offline
+from gems_core._compat.triton_compile import compile_offline
 from gems_core.bench.workloads import build, select
 from gems_core.conformance import compile_cases
 from gems_core.direct.explain import chosen_plans

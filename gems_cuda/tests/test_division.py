@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gems_core._compat.triton_private import Address, interpret
+from gems_core._compat.triton_compile import Address
+from gems_core._compat.triton_interpreter import interpret
 from gems_cuda.kernels.addressing import divide
 from gems_cuda.plans.tiling import divisors
 

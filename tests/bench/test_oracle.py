@@ -81,7 +81,7 @@ def test_tokens_must_be_the_same():
 
 def test_each_part_of_a_complex_sum_is_held_to_its_own_size():
     source = torch.full((50, 2), 1e6 + 1j)
-    call = calls.Call(
+    call = calls.BenchCall(
         lambda x, i, s: x.index_add(0, i, s),
         (source[:1], torch.zeros(50).long(), source),
         0,

@@ -72,6 +72,15 @@ def test_a_plugins_words_stay_text_in_markdown():
     assert r"| roll | declined | 1 | a \| b \<i\> |" in markdown(report)
 
 
+def test_unprintable_text_in_a_report_is_shown_as_escapes(tmp_path):
+    report = json.loads(gems_check(f"{FAULTY} sound --only roll/dtype/int32 --json").stdout)
+    report["backend"] = odd = "a\x1b\ud800"
+    report["failures"] = [{"id": odd, "reason": odd, "rerun": odd}]
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    for text in (markdown(report), support_table([tmp_path / "report.json"])):
+        assert text.replace("\n", "").isprintable() and "x1b" in text
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

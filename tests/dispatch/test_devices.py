@@ -1,13 +1,12 @@
 """Compiling and launching happen on the tensors' device, whichever is current."""
 
 import contextlib
-from dataclasses import replace
 
 import torch
 
 import gems_core as gems
-from gems_core._compat import triton_private
-from gems_core.dispatch import router
+from gems_core._compat import triton_compile
+from gems_core.planning import planner, routes
 
 
 class TwoDevices:
@@ -31,21 +30,25 @@ class TwoDevices:
 
 
 def test_the_tensors_device_is_current_for_the_compile_and_each_launch(acme, monkeypatch, log):
-    devices, seen, lower = TwoDevices(), [], router.lower
+    devices, seen, lower = TwoDevices(), [], planner.lower
 
-    def launcher(compiled, grid, index):
-        seen.append(("load", index, devices.current))
-        launch = acme.launcher(compiled, grid, index)
-        return lambda args: (seen.append(("launch", index, devices.current)), launch(args))
+    def compile_and_load(*job):
+        seen.append(("load", devices.current))
+        compiled, launch = acme.compile(*job)
+        return compiled, lambda *args: (seen.append(("launch", devices.current)), launch(*args))
+
+    def on_the_second(target, signature, call):
+        return lower(target, signature._replace(device=torch.device("cpu", 1)), call)
 
     monkeypatch.setattr(torch, "get_device_module", lambda device: devices)
-    monkeypatch.setattr(router, "lower", lambda *call: replace(lower(*call), device=torch.device("cpu", 1)))
-    monkeypatch.setattr(triton_private, "direct_launcher", launcher)
+    monkeypatch.setattr(routes, "_switchable", routes._switchable.__wrapped__)
+    monkeypatch.setattr(planner, "lower", on_the_second)
+    monkeypatch.setattr(triton_compile, "compile_on_device", compile_and_load)
     x = torch.arange(12.0)
     with gems.use("acme", routing="always"):
         results = [x.roll(1), x.roll(1)]
 
     assert [result.tolist() for result in results] == [x.roll(1).tolist()] * 2
     assert [call.kernel for call in log.calls] == ["portable.copy"] * 2
-    assert seen == [("load", 1, 1), ("launch", 1, 1), ("launch", 1, 1)]
+    assert seen == [("load", 1), ("launch", 1), ("launch", 1)]
     assert devices.current == 0

@@ -1,18 +1,18 @@
 """A failing compiler, a lack of memory and a planner's bug; and memory that stays bounded."""
 
+import functools
 import itertools
+import signal
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
 
 import gems_core as gems
-from gems_core._compat import triton_private
+from gems_core._compat import triton_compile, triton_interpreter
 from gems_core.dispatch import router
-from gems_core.dispatch.session import active
 from gems_core.planning import recording
-from gems_core.plugin import Copy, Plan, Scatter
+from gems_core.plugin import Copy, Decline, Plan, Scatter
 from gems_core.portable.scatters import plan_sorted
 
 
@@ -43,9 +43,69 @@ def test_a_kernel_that_fails_to_compile_is_declined_once(acme, x, log):
 )
 def test_a_compile_error_is_cut_to_its_last_telling_line(acme, x, log, message, cause):
     acme.compiler_error = ValueError(message)
-    with gems.use("acme"):
+    with gems.use("acme"), pytest.warns(gems.GemsWarning, match="failed to compile"):
         x.roll(1)
     assert log.calls[0].reason.endswith(f"failed to compile: ValueError{cause}")
+
+
+def test_a_compiler_that_refuses_every_kernel_gives_one_warning_by_default(acme, x):
+    acme.compiler_error = RuntimeError("Failed to find C compiler")
+    with gems.use("acme"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        x.roll(1), x.any(0), x[torch.tensor([0, 1])], x.roll(2)
+    assert [warning.category for warning in caught] == [gems.GemsWarning]
+    assert "Failed to find C compiler" in str(caught[0].message) and caught[0].filename == __file__
+
+
+def time_out(number, frame):
+    raise TimeoutError("the step took too long")
+
+
+def time_out_tidily(number, frame):
+    del number, frame
+    raise TimeoutError("the step took too long")
+
+
+def wrapping(function):
+    """As Triton's front end does with whatever is raised while it visits a kernel."""
+    try:
+        function()
+    except Exception as error:
+        raise ValueError(repr(error)) from None
+
+
+@pytest.mark.parametrize("handler", [time_out, time_out_tidily, functools.partial(time_out)])
+@pytest.mark.parametrize("during", ["compiling", "a compiler that wraps it", "importing kernels", "tracing"])
+def test_an_exception_from_a_signal_handler_propagates_and_leaves_no_mark(during, handler, acme, x, monkeypatch, log):
+    def interrupt():
+        signal.raise_signal(signal.SIGUSR1)
+
+    class Interrupting(list):
+        def __iter__(self):
+            return interrupt() or super().__iter__()
+
+    def plan(problem, hardware, config):
+        return (type(problem.elements) is int and Decline("no")) or interrupt()
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with gems.use("acme"):
+            with monkeypatch.context() as patch:
+                if during == "importing kernels":
+                    patch.setattr(acme, "kernels", Interrupting())
+                elif during == "tracing":
+                    acme.add(Copy, plan)
+                    x[:3].roll(1)
+                else:
+                    act = interrupt if during == "compiling" else functools.partial(wrapping, interrupt)
+                    patch.setattr(triton_compile, "compile_on_device", lambda *_: act())
+                with pytest.raises(TimeoutError):
+                    x.roll(1)
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            assert x.roll(1)[0, 0] == 23
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert log.calls[-1].outcome == "served"
 
 
 @pytest.mark.parametrize("fallback", ["allow", "error"])
@@ -64,7 +124,7 @@ def test_a_planner_that_answers_nothing_is_at_fault(acme, x):
 
 
 def test_too_old_a_triton_plans_but_refuses_to_simulate(x, monkeypatch):
-    monkeypatch.setattr(triton_private, "_LEVEL", (3, 2))
+    monkeypatch.setattr(triton_interpreter, "LEVEL", (3, 2))
     with gems.use("interpreter"):
         assert gems.explain(torch.roll, x, 1).kernel == "portable.copy"
         with pytest.raises(gems.BackendError, match=r"needs stock Triton 3\.5 or later"):
@@ -122,11 +182,19 @@ def fail_sorts_after(count, monkeypatch):
 
 
 def test_a_sort_without_memory_leads_to_stock(acme, update, outcomes, deterministic, monkeypatch):
-    base, index, source, expected = update
+    base, index, source, _ = update
+    expected = base.index_copy(0, index, source + 1)
     fail_sorts_after(0, monkeypatch)
     with gems.use("acme"):
-        assert torch.equal(base.index_add_(0, index, source), expected)
-    assert outcomes() == [("index_add", "cannot")]
+        assert torch.equal(base.index_copy_(0, index, source + 1), expected)
+    assert outcomes() == [("index_copy", "cannot")]
+
+
+def test_a_sum_that_must_repeat_does_not_change_its_order_for_lack_of_memory(acme, update, scratch_limit):
+    base, index, source, _ = update
+    with gems.use("acme"), pytest.raises(torch.OutOfMemoryError):
+        base.index_put_((index,), source, accumulate=True)
+    assert torch.equal(base, torch.ones_like(base))
 
 
 def test_nothing_starts_again_once_the_destination_has_changed(acme, update, monkeypatch):
@@ -138,21 +206,12 @@ def test_nothing_starts_again_once_the_destination_has_changed(acme, update, mon
     assert torch.equal(base, expected)
 
 
-def test_the_plan_cache_and_a_report_stay_bounded_over_100000_shapes(acme, x, monkeypatch):
-    # Planning takes a tenth of a millisecond, so one plan stands for all, with a careless reason.
-    template = recording.Call("flip", "flip", "cannot")
-
-    def decline(self, overload, stock, args, kwargs):
-        return router.Declined(replace(template, reason=f"a size of {len(args[0])}"))
-
-    one = torch.ones(1, 0)
-    with gems.use("acme", routing="always", fallback="warn"), recording.tally() as counts:
-        with monkeypatch.context() as patches, warnings.catch_warnings():
-            patches.setattr(router.Router, "_plan", decline)
-            warnings.simplefilter("ignore")
-            for rows in range(100_000):
-                one.expand(rows, 0).flip(0)
-        assert len(active().router._routes) <= router.MAX_ROUTES
-        assert len(active().router._warned) <= router.MAX_WARNINGS
-        assert len(counts) <= recording.MAX_TALLIED + 1 and counts.total() == 100_000
-        assert x.flip(1)[0, 0] == 5 and acme.launched
+def test_warnings_and_a_report_stay_bounded_though_a_plugin_puts_sizes_in_its_reasons(acme, monkeypatch):
+    monkeypatch.setattr("gems_core.portable.KERNELS", ())
+    monkeypatch.setattr(recording, "MAX_TALLIED", 20)
+    monkeypatch.setattr(router, "MAX_WARNINGS", 10)
+    acme.add(Copy, lambda problem, *_: Decline(f"a size of {problem.elements}"))
+    with gems.use("acme", fallback="warn"), recording.tally() as counts, pytest.warns() as caught:
+        for size in range(100, 200):
+            torch.ones(size).flip(0)
+    assert (len(caught), len(counts), counts.total()) == (10, 21, 100)

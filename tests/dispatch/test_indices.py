@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -61,8 +63,48 @@ def test_the_variable_reaches_direct_calls(x, monkeypatch):
 
 
 def test_nothing_is_read_back_while_a_graph_is_captured(acme, x, log, monkeypatch):
-    monkeypatch.setattr(router, "capturing", lambda device: True)
+    acme.hardware = replace(acme.hardware, device_assert=True, options=frozenset({"debug"}))
+    monkeypatch.setattr(router, "is_capturing", lambda device: True)
     monkeypatch.setattr(router, "first_fault", None)
     with gems.use("acme", check_indices=True, verify=True):
         x[torch.tensor([0, 1])], x[torch.tensor([0])]
     assert [(call.outcome, call.verified) for call in log.calls] == [("served", False), ("slower", False)]
+
+
+@pytest.mark.parametrize("op", CALLS)
+def test_a_bad_index_is_an_error_by_default_where_the_device_has_no_assert(op, acme, either_runner):
+    x = torch.zeros(4, 6)
+    with gems.use("acme"):
+        for _ in range(2):
+            CALLS[op](x.clone(), torch.tensor([1, 3]))
+        with pytest.raises(gems.IndexRangeError, match=f"{op}: index 7 is out of bounds"):
+            CALLS[op](x, torch.tensor([1, 7]))
+    assert not x.count_nonzero()
+
+
+def test_an_assert_that_the_compiler_would_drop_is_no_assert(acme, x):
+    acme.hardware = replace(acme.hardware, device_assert=True)
+    with gems.use("acme"), pytest.raises(gems.IndexRangeError):
+        x[torch.tensor([1, 7])]
+
+
+@pytest.mark.parametrize("how", ["argument", "variable", "device assert"])
+def test_the_host_does_not_wait_if_told_not_to_or_if_the_device_asserts(how, acme, x, monkeypatch, log):
+    monkeypatch.setattr(router, "first_fault", None)
+    if how == "variable":
+        monkeypatch.setenv("GEMS_CHECK_INDICES", " Off")
+    elif how == "device assert":
+        acme.hardware = replace(acme.hardware, device_assert=True, options=frozenset({"debug"}))
+    with gems.use("acme", check_indices=False if how == "argument" else None):
+        assert x[torch.tensor([1, 3])][1, 0] == 18
+    assert log.calls[0].outcome == "served"
+
+
+def test_without_an_assert_a_captured_call_that_has_indices_is_stocks(acme, x, log, monkeypatch):
+    monkeypatch.setattr(router, "is_capturing", lambda device: True)
+    with gems.use("acme"):
+        x.flip(0)
+        with pytest.raises(IndexError, match="index 7 is out of bounds for dimension 0"):
+            x[torch.tensor([1, 7])]
+    assert [call.outcome for call in log.calls] == ["served", "invalid"]
+    assert acme.launched == ["gems_copy"]

@@ -5,7 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gems_core._compat.triton_private import Address, interpret
+from gems_core._compat.triton_compile import Address
+from gems_core._compat.triton_interpreter import interpret
 from gems_core.plugin import Launch
 from gems_core.runtime.flatten import flatten
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from gems_core.operators.lowering import Operand
-from gems_core.plugin import Copy, Hardware, Launch, Layout, Plan, Pointer
-from gems_core.simulator import execute
+from gems_core.plugin import Copy, Hardware, Launch, Layout, Operand, Plan, Pointer
+from gems_core.simulator.execute import SimulatedPlan
+from gems_cuda.driver import DRIVER
 
 
 @pytest.fixture
@@ -18,14 +18,16 @@ def simulate():
         out = torch.zeros(8, dtype=source.dtype) if out is None else out
         tensors = [out] if out is source else [out, source]
         operands = {
-            role: Operand(slot, tuple(tensors[slot].shape), tensors[slot].stride(), tensors[slot].dtype)
+            role: Operand(tuple(tensors[slot].shape), tensors[slot].stride(), tensors[slot].dtype, slot=slot)
             for role, slot in (("out", 0), ("source", len(tensors) - 1))
         }
         pointers = {role: Pointer(role, view or operand.dtype) for role, operand in operands.items()}
         launch = Launch(kernel, grid, {**pointers, **args}, options or {}, racy)
         problem = problem or Copy((out.numel(),), out.element_size(), Layout((1,)), Layout((1,)), (0,))
         hardware = Hardware(name="acme", compute_units=2, **(chip or {}))
-        execute.bind("acme.faulty", problem, Plan([launch] * launches), operands, hardware)(tensors)
+        writable = getattr(problem, "writes", tuple(operands))
+        step = SimulatedPlan("acme.faulty", problem, Plan([launch] * launches), operands, writable, hardware, DRIVER)
+        step.run(tensors, [tensor.data_ptr() for tensor in tensors])
         return out
 
     return run

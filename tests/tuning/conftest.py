@@ -13,14 +13,14 @@ import typer
 from typer.testing import CliRunner
 
 import gems_core as gems
-from gems_core._compat import triton_private
+from gems_core._compat import triton_compile, triton_interpreter
 from gems_core.backends import discovery, interpreter
 from gems_core.bench import calls, timing, workloads
 from gems_core.cli.tune import tune
-from gems_core.direct import intercept as direct
+from gems_core.direct import intercept
 from gems_core.plugin import Copy, Decline, Kernel, Plan, Scatter, hookimpl
 from gems_core.portable import moves, scatters
-from gems_core.runtime import device
+from gems_core.runtime import compiler
 from gems_core.tuning import trials
 
 install_accelerator = runpy.run_path(Path(__file__).parents[1] / "bench/conftest.py")["install_accelerator"]
@@ -77,20 +77,18 @@ class Acme:
         settings = SimpleNamespace(**{"kernel": "portable", **options})
         if self.refuses(settings):
             raise RuntimeError("out of registers")
-        return SimpleNamespace(hash=kernel.__name__, kernel=kernel, args=args, settings=settings)
 
-    def launcher(self, compiled, grid, index):
-        def launch(args):
-            self.launched.append(compiled.settings)
-            self.clock.launch(self.cost(compiled.settings), self.host_us)
+        def launch(grid, values):
+            self.launched.append(settings)
+            self.clock.launch(self.cost(settings), self.host_us)
             typed = [
-                replace(example, address=value) if isinstance(example, triton_private.Address) else value
-                for example, value in zip(compiled.args, args, strict=True)
+                triton_compile.Address(value.dtype, value.data_ptr()) if isinstance(value, torch.Tensor) else value
+                for value in values
             ]
-            if not self.skips(compiled.settings):
-                triton_private.interpret(compiled.kernel, grid, typed, {})
+            if not self.skips(settings):
+                triton_interpreter.interpret(kernel, grid, typed, {})
 
-        return launch
+        return SimpleNamespace(hash=kernel.__name__), launch
 
     def settings_of(self, function, **options):
         """The kernel, warps and unroll of the last launch that `function` makes; None if stock ran."""
@@ -109,7 +107,7 @@ def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMS_CACHE_DIR", str(tmp_path / "cache"))
     yield
     gems.disable()
-    direct._session_for.cache_clear()
+    intercept._session_for.cache_clear()
 
 
 @pytest.fixture
@@ -123,9 +121,8 @@ def acme(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(timing, "REPEATS", 1)
     monkeypatch.setattr(timing, "_LEAST_HEAD_START_US", 1)
-    monkeypatch.setattr(triton_private, "compile_on_device", plugin.compile)
-    monkeypatch.setattr(triton_private, "direct_launcher", plugin.launcher)
-    monkeypatch.setattr(device, "_refused", {})
+    monkeypatch.setattr(triton_compile, "compile_on_device", plugin.compile)
+    monkeypatch.setattr(compiler, "_loaded", {})
     core = {
         "roll/short": lambda: calls.unary(lambda x: x.roll(1, 0), calls.values(3, 9)),
         "roll/long": lambda: calls.unary(lambda x: x.roll(1, 0), calls.values(7, 9)),

@@ -1,52 +1,130 @@
-"""A compiled kernel in front of each override, so that small calls and planned ones never enter Python.
+"""A compiled kernel in front of each override, so that planned calls never enter Python.
 
-It decides nothing: Python tells it each threshold and route. Where it cannot be built, Python does all.
+It knows no operator: Python gives it each route and template. Where it cannot be built, Python does all.
 """
 
 from __future__ import annotations
 
+import array
 import ctypes
+import functools
+import warnings
 import weakref
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from gems_core.dispatch.gate import recipes
+from gems_core.backends.target import Target
+from gems_core.caller import caller
+from gems_core.dispatch.gate import library
+from gems_core.dispatch.gate.encoding import Encoder
+from gems_core.dispatch.settings import gate_allowed
+from gems_core.errors import GemsWarning
+from gems_core.files import cache_folder
 from gems_core.operators.registry import Overload
-from gems_core.planning.routes import Declined, Served
-from gems_core.planning.watchers import watchers
+from gems_core.planning import stock
+from gems_core.planning.cache import Found
+from gems_core.planning.calls import Call
+from gems_core.planning.recording import listener_count
+
+_POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+_FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
+    "gems_open": (_POINTER, [_TEXT, _TEXT, _TEXT, _TEXT, _POINTER]),
+    "gems_register": (None, [_POINTER, _INT]),
+    "gems_unregister": (None, [_POINTER]),
+    "gems_close": (None, [_POINTER]),
+    "gems_reset": (None, [_POINTER, ctypes.c_bool]),
+    "gems_is_pending": (ctypes.c_bool, [_POINTER, ctypes.c_bool, _INT, _POINTER, _INT]),
+    "gems_store_route": (None, [_POINTER, _POINTER, ctypes.c_bool]),
+    "gems_entries": (_INT, [_POINTER]),
+    "gems_set_in_gems": (None, [ctypes.c_bool]),
+    "gems_dtype": (_INT, [_TEXT]),
+    "gems_evaluate": (ctypes.c_bool, [_POINTER, _POINTER, _POINTER]),
+}
+
+
+class Libraries(NamedTuple):
+    gate: Any
+    launch: int
+    """The address of the driver's ``gems_launch``, or 0."""
+
+
+def libraries_for(target: Target) -> Libraries | None:
+    """Waits for the build if there has to be one. None, with one warning, if it fails."""
+    found = _libraries(library.compiler(), cache_folder(), target.driver and target.driver.source)
+    if isinstance(found, str):
+        _warn_of_no_gate(found)
+        return None
+    return found
+
+
+def unavailable_reason(target: Target) -> str | None:
+    """Why there will be no gate, after waiting for its build; None if it is ready."""
+    if not gate_allowed():
+        return "GEMS_GATE turns it off"
+    found = _libraries(library.compiler(), cache_folder(), target.driver and target.driver.source)
+    return found if isinstance(found, str) else None
+
+
+@functools.cache
+def _libraries(compiler: str, cache: Path, driver_source: Path | None) -> Libraries | str:
+    try:
+        gate = _gate(compiler, cache)
+        launch = driver_source and library.load(driver_source, compiler, cache, with_torch=False).gems_launch
+    except library.BuildFailure as failure:
+        return str(failure)
+    return Libraries(gate, ctypes.cast(launch, _POINTER).value or 0 if launch else 0)
+
+
+@functools.cache
+def _gate(compiler: str, cache: Path) -> Any:
+    gate = library.load(Path(__file__).with_name("gate.cpp"), compiler, cache, with_torch=True)
+    for name, (result, arguments) in _FUNCTIONS.items():
+        function = getattr(gate, name)
+        function.restype, function.argtypes = result, arguments
+    stock.mirrors.append(gate.gems_set_in_gems)
+    return gate
+
+
+@functools.cache
+def _warn_of_no_gate(reason: str) -> None:
+    message = f"gems runs without its gate, so every call passes through Python and costs more: {reason}"
+    warnings.warn(message, GemsWarning, stacklevel=caller()[1])
 
 
 class Gate:
     """Made before the override's own kernel is registered, and `register`ed after it."""
 
-    def __init__(self, library: Any, handle: int) -> None:
-        self._library, self._handle = library, handle
-        # At exit too, before torch removes the kernel behind it.
-        self.close = weakref.finalize(self, library.gems_close, handle)
-
-    @classmethod
-    def open(cls, library: Any, overload: Overload, key: str) -> Gate | None:
-        """None for a plugin's own operator, whose size only Python can measure."""
+    def __init__(self, libraries: Libraries, overload: Overload, key: str, line: int) -> None:
+        self.libraries, self._gate, self._line = libraries, libraries.gate, line
         name, _, form = overload.qualified_name.partition(".")
-        texts = (name, form, key, overload.operator.size.__name__)
-        handle = library.gems_open(*map(str.encode, texts), ctypes.addressof(watchers.count))
-        return cls(library, handle) if handle else None
+        on_host = "".join("01"[p.name in overload.operator.host_scalars] for p in overload.schema.parameters)
+        texts = map(str.encode, (name, form, key, on_host))
+        self._handle = self._gate.gems_open(*texts, ctypes.addressof(listener_count))
+        weakref.finalize(self, self._gate.gems_close, self._handle).atexit = False
 
     def register(self) -> None:
-        self._tell(self._library.gems_register)
+        self._gate.gems_register(self._handle, self._line)
 
-    def pass_below(self, size: int) -> None:
-        self._tell(self._library.gems_pass_below, min(size, 2**63 - 1))
+    def unregister(self) -> None:
+        self._gate.gems_unregister(self._handle)
 
-    def learn(self, route: Served | Declined) -> None:
-        """Take `route` for later calls laid out like this thread's, if it is one that needs no Python."""
-        if isinstance(route, Declined):
-            self._tell(self._library.gems_learn, None)
-        elif words := recipes.of(route):
-            self._tell(self._library.gems_learn, words.buffer_info()[0])
+    def reset(self, is_enabled: bool) -> None:
+        """Forget every route. Unless it `is_enabled`, every call then goes straight to stock PyTorch."""
+        self._gate.gems_reset(self._handle, is_enabled)
 
-    def forget(self) -> None:
-        self._tell(self._library.gems_forget)
+    def __len__(self) -> int:
+        """The entries in its cache."""
+        return self._gate.gems_entries(self._handle)
 
-    def _tell(self, function: Any, *args: int | None) -> None:
-        if self.close.alive:
-            function(self._handle, *args)
+    def __bool__(self) -> bool:
+        return True
+
+    def store_route(self, call: Call, found: Found, needs_python: bool) -> None:
+        """Keep the route of the call that this thread has passed to Python for want of one."""
+        encoder, inputs = Encoder(self._gate.gems_dtype, self.libraries.launch), array.array("q", call.inputs)
+        state = call.signature.deterministic, encoder.dtype(call.signature.default_dtype)
+        # Another thread may have changed a flag between the gate's reading of the call and Python's.
+        if self._gate.gems_is_pending(self._handle, *state, *inputs.buffer_info()):
+            for template in (None, found.template) if found.template else (None,):
+                words = encoder.route(call, found.route, template, needs_python)
+                self._gate.gems_store_route(self._handle, words.buffer_info()[0], template is not None)

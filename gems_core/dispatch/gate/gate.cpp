@@ -1,113 +1,90 @@
-// A kernel in front of an override. It repeats what Python decided before, and leaves it every other call.
+// A kernel in front of an override. It follows the routes that Python has planned, and leaves it all other calls.
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <pthread.h>
 #include <torch/library.h>
 
 #include <atomic>
-#include <mutex>
-#include <unordered_map>
 
-#include "recipe.h"
+#include "cache.h"
 
 namespace gems {
 namespace {
 
-constexpr size_t kMaxRoutes = 4096;
-
-class Gate;
-
-// The call that this thread has passed to Python for want of a route.
-struct Question {
-  const Gate* gate;
-  const Key* key;
+// What outlasts one registration.
+struct State {
+  std::optional<c10::SafeKernelFunction> stock;  // Empty on a device that has none.
+  std::vector<Parameter> parameters;
+  c10::DeviceType device_type;
+  const volatile int64_t* listeners;
+  std::atomic<bool> is_enabled = false;
+  Cache cache;
 };
 
-// Guards every gate's routes. A fork waits for it, so that no child inherits it held.
-std::mutex routing;
-const int on_fork = pthread_atfork([] { routing.lock(); }, [] { routing.unlock(); }, [] { routing.unlock(); });
+// The call that this thread has passed to Python for want of a route.
+struct PendingMiss {
+  const State* state;
+  const Call* call;
+};
 
-thread_local Question question{};
-thread_local bool in_stock = false;
+thread_local PendingMiss pending{};
+thread_local bool in_gems = false;  // As `thread.in_gems` in planning/stock.py.
 
-template <typename Value>
+template <typename Type>
 class Setting {
  public:
-  Setting(Value& place, Value value) : place_(place), outer_(std::exchange(place, value)) {}
+  Setting(Type& place, Type value) : place_(place), outer_(std::exchange(place, value)) {}
   ~Setting() { place_ = outer_; }
 
  private:
-  Value& place_;
-  Value outer_;
+  Type& place_;
+  Type outer_;
 };
-
-using Route = std::shared_ptr<const Recipe>;  // Null for stock PyTorch.
 
 class Gate final : public c10::OperatorKernel {
  public:
-  std::optional<c10::SafeKernelFunction> python;
-  std::atomic<int64_t> stock_below = 0;
-
-  Gate(c10::SafeKernelFunction stock, Measure measure, const volatile int64_t* watchers)
-      : stock_(std::move(stock)), measure_(measure), watchers_(watchers) {}
+  Gate(std::shared_ptr<State> state, c10::SafeKernelFunction python)
+      : state_(std::move(state)), python_(std::move(python)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto alive = c10::intrusive_ptr<Gate>::reclaim_copy(this);  // The call may take the gate out.
-    const size_t count = op.schema().arguments().size();
-    const Arguments args = Arguments(*stack).slice(stack->size() - count);
-    const bool watched = *watchers_ != 0;
-    if (in_stock || (!watched && measure_(args) < stock_below)) return stock_.callBoxed(op, keys, stack);
+    State& state = *state_;
+    if (state.stock && (in_gems || !state.is_enabled)) return call_stock(op, keys, stack);
 
-    Signature call;
-    const bool keyed = !watched && call.read(args);
-    const std::optional<Route> route = keyed ? find(call.key) : std::nullopt;
-    if (route && !*route) {
-      const Setting inner_calls_too(in_stock, true);
-      return stock_.callBoxed(op, keys, stack);
+    const size_t count = state.parameters.size();
+    const Call call(Arguments(*stack).slice(stack->size() - count), state.parameters, state.device_type);
+    if (call.is_named && state.stock) return call_stock(op, keys, stack);
+    const bool may_route = call.is_readable && !*state.listeners;
+    Registers registers;
+    const auto route = may_route ? state.cache.find(call, registers) : nullptr;
+    if (route && route->action != Route::kPython) {
+      const Setting inner_calls(in_gems, true);
+      if (route->action == Route::kStock) return call_stock(op, keys, stack);
+      if (route->served->run(call, registers, state.device_type, *stack, count)) return;
     }
-    if (route) {
-      if (at::Tensor result = (*route)->run(call); result.defined()) {
-        stack->resize(stack->size() - count);
-        stack->emplace_back(std::move(result));
-        return;
-      }
-    }
-    const Setting asking(question, keyed && !route ? Question{this, &call.key} : Question{});
-    python->callBoxed(op, keys, stack);
-  }
-
-  void learn(const int64_t* words) {
-    // Another thread may have changed the flag between the question and Python's plan.
-    if (question.gate != this || question.key->front() != at::globalContext().deterministicAlgorithms()) return;
-    Route route = words ? std::make_shared<Recipe>(Words(words)) : nullptr;
-    const std::lock_guard lock(routing);
-    if (routes_.size() >= kMaxRoutes) routes_.clear();
-    routes_.emplace(*question.key, std::move(route));
-  }
-
-  void forget() {
-    stock_below = 0;
-    const std::lock_guard lock(routing);
-    routes_.clear();
+    const Setting miss(pending, may_route && !route ? PendingMiss{&state, &call} : PendingMiss{});
+    python_.callBoxed(op, keys, stack);
   }
 
  private:
-  std::optional<Route> find(const Key& key) {
-    const std::lock_guard lock(routing);
-    const auto found = routes_.find(key);
-    return found == routes_.end() ? std::nullopt : std::optional(found->second);
+  void call_stock(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    const c10::SafeKernelFunction& stock = *state_->stock;
+    try {
+      return stock.callBoxed(op, keys, stack);
+    } catch (const c10::Error& error) {
+      if (error.msg() != "SafeKernelFunction has been invalidated " + stock.debug()) throw;
+    }
+    // Whoever registered that kernel has taken it out. Python finds the one that lay beneath it.
+    const Setting no_miss(pending, PendingMiss{});
+    python_.callBoxed(op, keys, stack);
   }
 
-  const c10::SafeKernelFunction stock_;
-  const Measure measure_;
-  const volatile int64_t* const watchers_;
-  std::unordered_map<Key, Route, KeyHash> routes_;
+  const std::shared_ptr<State> state_;
+  const c10::SafeKernelFunction python_;
 };
 
 struct Handle {
   c10::OperatorHandle op;
   c10::DispatchKey key;
-  std::unique_ptr<Gate> unregistered;
-  Gate* gate = unregistered.get();
+  std::shared_ptr<State> state;
   std::optional<torch::Library> library;
 };
 
@@ -119,44 +96,71 @@ struct Silence final : c10::WarningHandler {
 
 extern "C" {
 
-// Takes note of the stock kernel, so it comes before Python's is registered. Null if there can be no gate.
-Handle* gems_open(const char* name, const char* overload, const char* key, const char* measure,
-                  const volatile int64_t* watchers) try {
+// Takes note of the stock kernel, so it comes before Python's is registered. `on_host` has a 0 or a 1 for
+// each parameter.
+Handle* gems_open(const char* name, const char* overload, const char* key_name, const char* on_host,
+                  const volatile int64_t* listeners) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  const auto dispatch_key = c10::parseDispatchKey(key);
-  const Measure size = measure_named(measure);
-  if (!size) return nullptr;
-  auto gate = std::make_unique<Gate>(op.getComputedKernelForDispatchKey(dispatch_key), size, watchers);
-  return new Handle{op, dispatch_key, std::move(gate)};
-} catch (const std::exception&) {
-  return nullptr;
+  const auto key = c10::parseDispatchKey(key_name);
+  auto state = std::make_shared<State>();
+  if (op.hasComputedKernelForDispatchKey(key)) state->stock = op.getComputedKernelForDispatchKey(key);
+  state->device_type = c10::dispatchKeyToDeviceType(key);
+  state->listeners = listeners;
+  for (const auto& argument : op.schema().arguments()) {
+    state->parameters.push_back({is_enumerated(argument), *on_host++ == '1' && state->device_type != c10::kCPU});
+  }
+  return new Handle{op, key, std::move(state), std::nullopt};
 }
 
-// Goes in front of the kernel that has been registered since. If that fails, Python's stays in force.
-void gems_register(Handle* handle) try {
+// Goes in front of the kernel that has been registered since.
+void gems_register(Handle* handle, int64_t line) {
   Silence about_overriding;
   const c10::WarningUtils::WarningHandlerGuard quiet(&about_overriding);
-  handle->gate->python = handle->op.getComputedKernelForDispatchKey(handle->key);
-  handle->library.emplace(torch::Library::IMPL, "aten", handle->key, __FILE__, __LINE__);
-  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::move(handle->unregistered));
-  handle->library->impl(c10::toString(handle->op.operator_name()).c_str(), std::move(kernel));
-} catch (const std::exception&) {
-  handle->gate = nullptr;
+  const auto& name = handle->op.operator_name();
+  auto gate = std::make_unique<Gate>(handle->state, handle->op.getComputedKernelForDispatchKey(handle->key));
+  handle->library.emplace(torch::Library::IMPL, std::string(*name.getNamespace()), handle->key, "gems' gate", line);
+  handle->library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(gate)));
 }
+
+void gems_unregister(Handle* handle) { handle->library.reset(); }
 
 void gems_close(Handle* handle) { delete handle; }
 
-void gems_pass_below(Handle* handle, int64_t size) {
-  if (handle->gate) handle->gate->stock_below = size;
+void gems_reset(Handle* handle, bool is_enabled) {
+  handle->state->is_enabled = is_enabled;
+  handle->state->cache.clear();
 }
 
-// Answers the thread's question: with a recipe, or with null for stock PyTorch.
-void gems_learn(Handle* handle, const int64_t* words) {
-  if (handle->gate) handle->gate->learn(words);
+// Whether this thread has a miss at this gate, and read it as Python has.
+bool gems_is_pending(Handle* handle, bool deterministic, int64_t default_dtype, const int64_t* inputs,
+                     int64_t count) {
+  if (pending.state != handle->state.get()) return false;
+  const Call& call = *pending.call;
+  return call.signature[0] == deterministic && call.signature[1] == default_dtype &&
+         c10::IntArrayRef(call.inputs).equals({inputs, static_cast<size_t>(count)});
 }
 
-void gems_forget(Handle* handle) {
-  if (handle->gate) handle->gate->forget();
+void gems_store_route(Handle* handle, const int64_t* words, bool is_template) {
+  handle->state->cache.store(*pending.call, std::make_shared<Route>(Words(words)), is_template);
+}
+
+int64_t gems_entries(Handle* handle) { return handle->state->cache.size(); }
+
+void gems_set_in_gems(bool value) { in_gems = value; }
+
+int64_t gems_dtype(const char* name) {
+  const auto& dtypes = c10::getStringToDtypeMap();
+  const auto found = dtypes.find(name);
+  return static_cast<int64_t>(found == dtypes.end() ? c10::ScalarType::Undefined : found->second);
+}
+
+// Runs a program alone, so that it can be compared with Python's runner.
+bool gems_evaluate(const int64_t* program, const int64_t* inputs, int64_t* results) {
+  Words words(program);
+  Registers registers;
+  const bool passed = Program(words).evaluate(inputs, registers);
+  if (passed) std::copy(registers.begin(), registers.end(), results);
+  return passed;
 }
 
 }  // extern "C"

@@ -1,116 +1,155 @@
-"""The gate's shared library: built once for each torch, in the background, and loaded when it is there."""
+"""Building a shared library once for each machine, and loading only one that is whole and is this user's."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import functools
+import fcntl
 import hashlib
+import itertools
 import os
 import platform
+import shlex
 import shutil
+import stat
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from gems_core.dispatch.settings import gate_allowed
-from gems_core.files import cache_folder
+from gems_core.files import make_private_folder
+from gems_core.interrupts import raise_if_interrupt
 
-_HERE = Path(__file__).parent
-_POINTER, _TEXT = ctypes.c_void_p, ctypes.c_char_p
-_FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
-    "gems_open": (_POINTER, [_TEXT, _TEXT, _TEXT, _TEXT, _POINTER]),
-    "gems_register": (None, [_POINTER]),
-    "gems_close": (None, [_POINTER]),
-    "gems_pass_below": (None, [_POINTER, ctypes.c_int64]),
-    "gems_learn": (None, [_POINTER, _POINTER]),
-    "gems_forget": (None, [_POINTER]),
-}
+_SEAL_BYTES = hashlib.sha256().digest_size
+_loads = itertools.count(1)
 
 
-class Library:
-    def __init__(self, folder: Path, compiler: str) -> None:
-        self._command = _command(compiler)
-        sources = sorted([*_HERE.glob("*.cpp"), *_HERE.glob("*.h")])
-        inputs = repr((self._command, torch.__version__, torch.version.git_version, platform.machine()))
-        digest = hashlib.sha256(b"".join([inputs.encode(), *map(Path.read_bytes, sources)])).hexdigest()
-        self.path = folder / f"{digest[:20]}.so"
-        self._log = self.path.with_suffix(".log")
-        self._started = False
-        self.loaded: Any = None
-        self.fault: str | None = None
+class BuildFailure(Exception):
+    """Nothing remembers it on disk, so the next process tries again."""
 
-    def look(self) -> Any:
-        """The library if it is built. It does not wait, and `fault` says if there is nothing to wait for."""
-        if self.loaded is None and self.fault is None:
-            try:
-                if self.path.exists():
-                    self.loaded = _load(self.path)
-                elif self._log.exists():
-                    self.fault = f"it failed to compile; see {self._log}, and delete that to try again"
-            except OSError as error:
-                self.fault = str(error)
-        return self.loaded
 
-    def start(self) -> None:
-        """Begin a build that outlives this process, unless there is no need."""
-        if self.look() is None and self.fault is None and not self._started:
-            self._started = True
-            self._build("detach")
+def compiler() -> str:
+    return os.environ.get("CXX", "").strip() or "c++"
 
-    def wait(self) -> Any:
-        """`look`, once any build has ended."""
-        if self.look() is None and self.fault is None:
-            self._build("wait")
-        return self.look()
 
-    def _build(self, mode: str) -> None:
-        if not shutil.which(self._command[0]):
-            self.fault = f"there is no C++ compiler {self._command[0]!r}; install one, or name it in CXX"
-            return
+def load(source: Path, compiler: str, cache: Path, with_torch: bool) -> ctypes.PyDLL:
+    """The library built from `source` and the headers beside it.
+
+    Its functions keep the interpreter's lock, so none can run while another closes a handle.
+    """
+    flags = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", *(_torch_flags() if with_torch else [])]
+    # The compiler is not among these, so an image that was built with one runs without.
+    stack = repr((flags, torch.__version__, torch.version.git_version, platform.machine())).encode()
+    sources = map(Path.read_bytes, [source, *sorted(source.parent.glob("*.h"))])
+    name = f"{source.stem}-{hashlib.sha256(b''.join([stack, *sources])).hexdigest()[:20]}.so"
+    # The second serves where the cache is read-only, or another user's.
+    paths = [cache / "gate" / name, Path(tempfile.gettempdir(), f"gems-{os.geteuid()}", name)]
+    if library := next(filter(None, map(_load_if_trusted, paths)), None):
+        return library
+    content, fault = None, ""
+    for path in paths:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.with_suffix(".lock").touch()
-            script = [sys.executable, "-I", "-S", str(_HERE / "build.py"), mode, str(self.path)]
-            silent = subprocess.DEVNULL
-            subprocess.run(script + self._command, stdin=silent, stdout=silent, stderr=silent, check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.fault = f"it cannot be built: {error}"
+            make_private_folder(path.parent)
+            with _locked(path.parent):
+                if library := _load_if_trusted(path):  # Another process has built it meanwhile.
+                    return library
+                content = content or _build(source, compiler, flags, announce=with_torch)
+                _store(path, content)
+                return _load(os.open(path, os.O_RDONLY), path)
+        except OSError as error:
+            raise_if_interrupt(error)
+            fault = fault or f"it cannot be kept in {path.parent}: {error.strerror or error}"
+    raise BuildFailure(fault)
 
 
-def current() -> Library:
-    return _library(cache_folder() / "gate", os.environ.get("CXX", "").strip() or "c++")
-
-
-_library = functools.cache(Library)
-
-
-def absence() -> str | None:
-    """Why there will be no gate, after waiting for its build; None if it is ready."""
-    if not gate_allowed():
-        return "GEMS_GATE turns it off"
-    current().wait()
-    return current().fault
-
-
-def _command(compiler: str) -> list[str]:
+def _torch_flags() -> list[str]:
     # In conda's builds this is a link to the environment's own folder, and the headers are beside that.
     root = (Path(torch.__file__).parent / "lib" / "libc10.so").resolve().parents[1]
     return [
-        *compiler.split(),
-        *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-Wl,--no-undefined"),
         f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
-        *("-isystem", str(root / "include"), str(_HERE / "gate.cpp")),
-        *("-L", str(root / "lib"), "-ltorch_cpu", "-lc10"),
+        *("-isystem", str(root / "include"), "-L", str(root / "lib")),
+        *("-Wl,--no-undefined", "-ltorch_cpu", "-lc10"),
     ]
 
 
-def _load(path: Path) -> ctypes.CDLL:
-    # Its functions keep the interpreter's lock, so none can run while another closes the handle.
-    library = ctypes.PyDLL(str(path))
-    for name, (result, arguments) in _FUNCTIONS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+def _build(source: Path, compiler: str, flags: list[str], announce: bool) -> bytes:
+    try:
+        words = shlex.split(compiler)
+    except ValueError as error:
+        raise BuildFailure(f"CXX is not a command: {error}") from None
+    if not shutil.which(words[0]):
+        raise BuildFailure(f"there is no C++ compiler {words[0]!r}; install one, or name it in CXX")
+    if announce:
+        print("gems: compiling its gate for this torch, which takes about 20 seconds once", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="gems-") as folder:
+        built = Path(folder, "library.so")
+        command = [*words, str(source), *flags, "-o", str(built)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        if done.returncode:
+            lines = done.stderr.strip().splitlines() or [f"the compiler ended with status {done.returncode}"]
+            cause = next((line for line in lines if "error" in line), lines[-1])
+            raise BuildFailure(f"{source.name} failed to compile: {cause.strip()}")
+        if not built.exists():
+            raise BuildFailure(f"{words[0]!r} wrote no library")
+        return built.read_bytes()
+
+
+def _seal(content: bytes, path: Path) -> bytes:
+    """It follows the library in its file, and covers the name, so that no other library passes for it."""
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _store(path: Path, content: bytes) -> None:
+    """A new file replaces whatever is there, with none of its owner, mode or links."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, 0o644)
+            file.write(content + _seal(content, path))
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _load_if_trusted(path: Path) -> ctypes.PyDLL | None:
+    try:
+        return _load(os.open(path, os.O_RDONLY | os.O_NONBLOCK), path)
+    except OSError as error:
+        raise_if_interrupt(error)
+        return None
+
+
+def _load(descriptor: int, path: Path) -> ctypes.PyDLL:
+    """Check and load one open file, so that nobody can put another in its place in between."""
+    try:
+        status = os.fstat(descriptor)
+        if (
+            not stat.S_ISREG(status.st_mode)
+            or status.st_uid not in (0, os.geteuid())
+            or status.st_mode & 0o022
+        ):
+            raise OSError("another user could write the library")
+        content = os.pread(descriptor, status.st_size, 0)
+        if content[-_SEAL_BYTES:] != _seal(content[:-_SEAL_BYTES], path):
+            raise OSError("the library is damaged")
+        # The loader knows a library by its path, so this one is one that no later library can have.
+        return ctypes.PyDLL(f"/proc/self/fd/{'./' * next(_loads)}{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The ranks of one job wait for one build. Where folders cannot be locked, each makes its own."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            raise_if_interrupt(error)
+        yield
+    finally:
+        os.close(descriptor)

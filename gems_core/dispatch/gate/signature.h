@@ -1,87 +1,118 @@
-// A call's arguments as a cache key. It tells apart at least what `arguments.signature` does.
+// A call, read as planning/calls.py reads it. The signature tells apart at least what Python's does.
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/core/function_schema.h>
+#include <ATen/core/ivalue.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <bit>
 
-#include "sizes.h"
+#include "words.h"
 
 namespace gems {
 
-using Key = c10::SmallVector<int64_t, 64>;
+using Arguments = c10::ArrayRef<c10::IValue>;
 
-struct KeyHash {
-  size_t operator()(const Key& key) const {
-    return std::hash<std::string_view>()({reinterpret_cast<const char*>(key.data()), key.size_in_bytes()});
-  }
+// What an argument's value does not show.
+struct Parameter {
+  bool is_enumerated;  // A dtype, a layout or a memory format, which a stack holds as an integer.
+  bool may_be_on_host;
 };
 
-constexpr uintptr_t kMaxAlignment = 16;
+inline bool is_enumerated(const c10::Argument& argument) {
+  auto type = argument.real_type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  const auto kind = type->kind();
+  return kind == c10::TypeKind::ScalarTypeType || kind == c10::TypeKind::LayoutType ||
+         kind == c10::TypeKind::MemoryFormatType;
+}
 
-class Signature {
+// Later releases of torch have no names.
+template <typename Tensor>
+bool has_names(const Tensor& tensor) {
+  if constexpr (requires { tensor.has_names(); }) return tensor.has_names();
+  return false;
+}
+
+class Call {
  public:
-  Key key;
-  c10::SmallVector<const at::Tensor*, 6> tensors;  // By slot.
+  Numbers signature, inputs;
+  c10::SmallVector<const at::Tensor*, 8> tensors;  // By slot.
+  bool is_readable = true;                         // Otherwise only Python can judge an argument.
+  bool is_named = false;                           // Python can neither take such a tensor nor return one.
 
-  // False if an argument is of a kind that only Python can judge.
-  bool read(Arguments args) {
-    key.push_back(at::globalContext().deterministicAlgorithms());
-    return add_all(args) && !tensors.empty();
+  Call(Arguments args, const std::vector<Parameter>& parameters, c10::DeviceType device_type) {
+    signature.append({at::globalContext().deterministicAlgorithms(),
+                      static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
+    for (size_t i = 0; i < args.size(); ++i) read(args[i], parameters[i]);
+    if (tensors.empty() && device_type != c10::kCPU) {
+      signature.push_back(c10::impl::getDeviceGuardImpl(device_type)->getDevice().index());
+    }
   }
 
  private:
-  enum Kind { kNone, kInt, kBool, kDouble, kComplex, kText, kList, kTensor };
+  enum Kind { kNone, kInt, kFloat, kBool, kComplex, kEnumerated, kDevice, kText, kList, kHost, kTensor };
+  static constexpr uintptr_t kMaxAlignment = 16;
 
-  bool add_all(Arguments values) {
-    return std::all_of(values.begin(), values.end(), [this](const auto& value) { return add(value); });
-  }
-
-  bool add(const c10::IValue& value) {
-    if (is_tensor(value)) return add_tensor(value.toTensor());
-    if (value.isInt()) {
-      key.append({kInt, value.toInt()});
-    } else if (value.isNone() || value.isTensor()) {
-      key.push_back(kNone);
-    } else if (value.isBool()) {
-      key.append({kBool, value.toBool()});
-    } else if (value.isDouble()) {
-      key.append({kDouble, std::bit_cast<int64_t>(value.toDouble())});
-    } else if (value.isComplexDouble()) {
-      const auto number = value.toComplexDouble();
-      key.append({kComplex, std::bit_cast<int64_t>(number.real()), std::bit_cast<int64_t>(number.imag())});
+  void read(const c10::IValue& value, Parameter parameter) {
+    if (value.isTensor()) {
+      read_tensor(value.toTensor(), parameter.may_be_on_host);
+    } else if (value.isNone()) {
+      signature.push_back(kNone);
+    } else if (value.isInt() && parameter.is_enumerated) {
+      signature.append({kEnumerated, value.toInt()});
+    } else if (value.isInt() || value.isDouble() || value.isBool() || value.isComplexDouble()) {
+      read_number(value.toScalar());
+    } else if (value.isList()) {
+      signature.append({kList, static_cast<int64_t>(value.toListRef().size())});
+      for (const auto& item : value.toListRef()) read(item, parameter);
     } else if (value.isString()) {
       const auto& text = value.toStringRef();
-      key.append({kText, static_cast<int64_t>(text.size())});
-      key.append(text.begin(), text.end());
-    } else if (value.isList()) {
-      key.append({kList, static_cast<int64_t>(value.toListRef().size())});
-      return add_all(value.toListRef());
+      signature.append({kText, static_cast<int64_t>(text.size())});
+      signature.append(text.begin(), text.end());
+    } else if (value.isDevice()) {
+      signature.append({kDevice, static_cast<int64_t>(value.toDevice().type()), value.toDevice().index()});
     } else {
-      return false;
+      is_readable = false;
     }
-    return true;
   }
 
-  bool add_tensor(const at::Tensor& tensor) {
-    const auto keys = tensor.key_set();
-    if (!keys.has(c10::DispatchKey::Dense) || keys.has(c10::DispatchKey::Python) || !tensor.has_storage()) {
-      return false;
-    }
-    const auto* data = static_cast<const uint8_t*>(tensor.data_ptr());
-    const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    key.append({kTensor, std::bit_cast<int64_t>(keys.raw_repr()), static_cast<int64_t>(tensor.scalar_type())});
-    key.append({tensor.get_device(), wrapped, tensor.dim()});
-    key.append(tensor.sizes().begin(), tensor.sizes().end());
-    key.append(tensor.strides().begin(), tensor.strides().end());
-    const bool beside_a_device = tensor.is_cpu() && !tensors.empty() && !tensors[0]->is_cpu();
-    if (tensor.dim() == 0 && data && (wrapped || beside_a_device)) {
-      key.append(data, data + tensor.element_size());  // A plan holds a host scalar's value.
+  void read_number(const c10::Scalar& number) {
+    if (number.isBoolean()) {
+      signature.append({kBool, number.toBool()});
+    } else if (number.isComplex()) {
+      const auto parts = number.toComplexDouble();
+      signature.append({kComplex, std::bit_cast<int64_t>(parts.real()), std::bit_cast<int64_t>(parts.imag())});
     } else {
-      key.push_back(reinterpret_cast<uintptr_t>(data) % kMaxAlignment);
-      tensors.push_back(&tensor);
+      signature.push_back(number.isFloatingPoint() ? kFloat : kInt);
+      inputs.push_back(number.isFloatingPoint() ? std::bit_cast<int64_t>(number.toDouble()) : number.toLong());
     }
-    return true;
+  }
+
+  void read_tensor(const at::Tensor& tensor, bool may_be_on_host) {
+    if (!tensor.defined()) return signature.push_back(kNone);
+    const auto keys = tensor.key_set();
+    is_named |= has_names(tensor);
+    if (!keys.has(c10::DispatchKey::Dense) || keys.has(c10::DispatchKey::Python) || !tensor.has_storage()) {
+      is_readable = false;
+      return;
+    }
+    const auto dtype = tensor.scalar_type();
+    const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    if (is_wrapped || (may_be_on_host && tensor.is_cpu() && tensor.dim() == 0)) {
+      signature.append({kHost, is_wrapped, static_cast<int64_t>(dtype)});
+      is_readable &= dtype != at::kUInt64;  // It may not fit in an input.
+      if (is_readable) read_number(tensor.item());
+      return;
+    }
+    const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) | kMaxAlignment;
+    const int64_t traits = kTensor | static_cast<int64_t>(dtype) << 8 | (address & -address) << 16 |
+                           tensor.dim() << 24 | int64_t{tensor.get_device() + 1} << 40;
+    signature.append({traits, std::bit_cast<int64_t>(keys.raw_repr())});
+    inputs.append(tensor.sizes().begin(), tensor.sizes().end());
+    inputs.append(tensor.strides().begin(), tensor.strides().end());
+    tensors.push_back(&tensor);
   }
 };
 

@@ -3,35 +3,13 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from gems_core.plugin import Backend, Kernel, hookimpl
+from gems_core.plugin import Backend, Driver, Kernel, hookimpl
 from gems_cuda import hardware
 
-GEMS_API = ">=1,<2"
+GEMS_API = ">=1.1,<2"
 
-# Under these sizes the host's time to plan and launch outweighs what a kernel saves on the device.
-_ONE_LAUNCH = (
-    "expand_copy",
-    "roll",
-    "flip",
-    "repeat",
-    "masked_fill",
-    "gather",
-    "index_select",
-    "index",
-    "any",
-    "all",
-)
-_SCATTERS = (
-    "index_reduce",
-    "index_add",
-    "index_copy",
-    "index_fill",
-    "scatter",
-    "scatter_add",
-    "scatter_reduce",
-    "index_put",
-)
-_STOCK_WINS_BELOW = dict.fromkeys(_ONE_LAUNCH, 2**22) | dict.fromkeys(_SCATTERS, 2**21)
+# Under this size, a call is bound by the host, and stock's own launch is the quicker.
+_STOCK_WINS_BELOW = {"*": 2**21}
 
 
 @hookimpl
@@ -55,3 +33,13 @@ def gems_kernels(backend: str) -> Iterable[Kernel]:
     from gems_cuda.plans import KERNELS
 
     return KERNELS
+
+
+@hookimpl
+def gems_driver(backend: Backend) -> Driver | None:
+    """Any backend whose tensors are on an NVIDIA card can launch this way."""
+    if backend.device_type != "cuda":
+        return None
+    from gems_cuda.driver import DRIVER
+
+    return DRIVER

@@ -92,6 +92,11 @@ def _triton_level() -> tuple[int, int]:
     return 0, 0
 
 
+def knows_tritons_kernels() -> bool:
+    """Whether it is known what parameters and shared memory the installed Triton gives a kernel."""
+    return _triton_level() <= _NEWEST_KNOWN_TRITON
+
+
 def _options(triton: tuple[int, int], dependent_launch: bool) -> frozenset[str]:
     offered = {"shared_bytes": triton <= _NEWEST_KNOWN_TRITON, "launch_pdl": dependent_launch}
     return _OPTIONS | {name for name, known in offered.items() if known}

@@ -151,7 +151,7 @@ def transpose_space(problem: Copy, hardware: Hardware) -> Space:
 
 def plan_transpose(problem: Copy, hardware: Hardware, config: Config) -> Plan | Decline:
     axis = next((axis for axis, stride in enumerate(problem.source.strides[:-1]) if stride == 1), None)
-    if axis is None or problem.source.strides[-1] in (-1, 0, 1):
+    if axis is None or abs(problem.source.strides[-1]) <= 1:
         return Decline("the source does not run along another axis than the output")
     if (
         problem.mask

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gems_core.plugin import Config, Hardware, Launch, Layout, Sort, ceil_div, next_power_of_2
+from gems_core.plugin import (
+    Config,
+    Hardware,
+    Launch,
+    Layout,
+    Sort,
+    ceil_div,
+    gcd,
+    next_power_of_2,
+    specialize,
+)
 
 Shape = tuple[int, ...]
 Space = Mapping[str, Sequence[Any]]
@@ -22,6 +31,8 @@ INT32_LIMIT = 2**31 - 2**24
 
 def divisors(shape: Shape) -> tuple[Shape, Shape]:
     """For each size, the multiplier and the shift that divide any number below 2**31 by it."""
+    # A larger size makes its problem `wide`, and a wide kernel divides without them.
+    shape = tuple(min(size, 2**31) for size in shape)
     shifts = tuple(31 + (size - 1).bit_length() for size in shape)
     magics = (ceil_div(2**shift, size) for size, shift in zip(shape, shifts, strict=True))
     return tuple(as_int32(magic) for magic in magics), shifts
@@ -60,15 +71,19 @@ def access(layout: Layout, width: int, vector: int, *offsets: int) -> str:
 def whole_vector(width: int, *multiples: int) -> int:
     """The elements in a full vector if it divides all `multiples`, else 1: two variants, not five."""
     vector = VECTOR_BYTES // width
-    return vector if math.gcd(vector, *multiples) == vector else 1
+    return vector if gcd(vector, *multiples) == vector else 1
 
 
 def slice_length(row: int, wanted: int, width: int) -> int | None:
     """The longest slice of about `wanted` elements that divides a row, in whole vectors if the row is."""
     step = whole_vector(width, row)
     longest, shortest = min(wanted * 3 // 2, row // 2), max(wanted // 8, SECTOR_BYTES // width)
-    lengths = range(longest // step * step, shortest - 1, -step)
-    return next((length for length in lengths if row % length == 0), None)
+    if longest < shortest:
+        return None
+    # The search has round ends, so that one template serves many values of `wanted`.
+    top, bottom = specialize(next_power_of_2(longest)), specialize(power_of_2_within(shortest))
+    lengths = range(top // step * step, bottom - 1, -step)
+    return next((length for length in lengths if row % length == 0 and shortest <= length <= longest), None)
 
 
 def cached_slice(extent: int, row: int, width: int, hardware: Hardware) -> int | None:

@@ -17,7 +17,9 @@ from gems_core.plugin import (
     Pointer,
     Truth,
     ceil_div,
+    gcd,
     next_power_of_2,
+    specialize,
     word_dtype,
 )
 from gems_cuda.kernels import truths
@@ -61,7 +63,7 @@ class _Words:
 def _words(problem: Truth, size: int, run: Shape, others: Shape, large: bool) -> _Words:
     width = problem.width
     layout = Layout((*others, *run), problem.source.alignment)
-    run_bytes = math.gcd(size, layout.run_divisor(width)) * width
+    run_bytes = specialize(gcd(layout.run_divisor(width), size)) * width
     if run_bytes < WORD_BYTES or (run_bytes < VECTOR_BYTES and not large):
         return _Words(width, 1, 1)
     word = max(width, WORD_BYTES)
@@ -95,15 +97,16 @@ def _has_narrow_rows(problem: Truth) -> bool:
         problem.source.strides == (problem.length, 1)
         and problem.width < WORD_BYTES
         and problem.width < row_bytes <= _MOST_NARROW_BYTES
-        and math.gcd(row_bytes, problem.source.alignment) < WORD_BYTES
+        and gcd(row_bytes, problem.source.alignment) < WORD_BYTES
     )
 
 
 def _fold(problem: Truth) -> int:
     """The lines that `_folded` should take side by side, or 1."""
-    fold = VECTOR_BYTES // math.gcd(problem.rows * problem.width, VECTOR_BYTES)
-    dense_columns = problem.source.strides == (1, problem.rows) and problem.source.alignment >= VECTOR_BYTES
-    return fold if dense_columns and problem.rows > 1 and problem.length >= fold * _SHORT_ROW else 1
+    if problem.source.strides != (1, problem.rows) or problem.source.alignment < VECTOR_BYTES:
+        return 1
+    fold = VECTOR_BYTES // specialize(gcd(problem.rows * problem.width, VECTOR_BYTES))
+    return fold if problem.rows > 1 and problem.length >= fold * _SHORT_ROW else 1
 
 
 def _narrow(problem: Truth, config: Config) -> Launch:
@@ -119,7 +122,7 @@ def _narrow(problem: Truth, config: Config) -> Launch:
         "WIDE": problem.wide,
         "ROWS": warps * WARP,
         "STEPS": steps,
-        "WORDS": ceil_div((problem.length - 1) * problem.width, WORD_BYTES) + 1,
+        "WORDS": specialize(ceil_div((problem.length - 1) * problem.width, WORD_BYTES) + 1),
     }
     programs = ceil_div(problem.rows, warps * WARP * steps)
     return Launch(truths.truth_narrow, (programs,), args, tiling.options(warps))

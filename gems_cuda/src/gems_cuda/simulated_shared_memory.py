@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gems_core.simulator.rules import Violation
-
 _LAST_BYTES = re.compile(
     r".*%dynamic_smem_size; sub\.s32 (\w+), \1, (\d+);.*global_smem; add\.s32 \$0, \$0, \1; \}"
 )
@@ -24,13 +22,13 @@ _REDUCTIONS: dict[str, tuple[np.ufunc, type]] = {
     "min.s32": (np.minimum, np.int32),
 }
 _START = 1024
-GARBAGE = 0x5A
-"""The byte that fills memory before a kernel has written it."""
+_GARBAGE = 0x5A
+"""The byte that fills the block before a kernel has written it."""
 
 
 class SharedMemory:
     def __init__(self, size: int) -> None:
-        self._block = np.full(size, GARBAGE, np.uint8)
+        self._block = np.full(size, _GARBAGE, np.uint8)
         self._since_barrier: str | None = None
 
     def barrier(self) -> None:
@@ -40,15 +38,15 @@ class SharedMemory:
         """The 32-bit result of one piece of inline assembly."""
         if match := _LAST_BYTES.fullmatch(text):
             if int(match[2]) != self._block.size:
-                raise Violation(
-                    "shared", f"a block of {match[2]} bytes, and the launch has {self._block.size}"
+                raise ValueError(
+                    f"in shared memory, a block of {match[2]} bytes, and the launch has {self._block.size}"
                 )
             return np.array([_START], np.int32)
         if match := _LOAD.fullmatch(text):
             cells, places = self._reach("a load", operands[0], f"uint{match[1]}")
             return cells[places].astype(np.int32)
         if not (match := _UPDATE.fullmatch(text)):
-            raise Violation("assembly", f"the simulator does not know {text!r}")
+            raise ValueError(f"the simulator does not know {text!r}")
         addresses, words = np.broadcast_arrays(*operands)
         live = addresses >= 0
         if match[2]:
@@ -63,11 +61,13 @@ class SharedMemory:
     def _reach(self, kind: str, addresses: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
         """The block as cells of `dtype`, and the cell at each address."""
         if self._since_barrier not in (None, kind):
-            raise Violation("shared", f"{kind} follows {self._since_barrier} with no barrier between")
+            raise ValueError(
+                f"in shared memory, {kind} follows {self._since_barrier} with no barrier between"
+            )
         self._since_barrier = kind
         cells = self._block.view(dtype)
         places, within = np.divmod(addresses - _START, cells.itemsize)
         if (stray := (places < 0) | (places >= cells.size) | (within != 0)).any():
             where = f"byte {addresses[stray][0] - _START} of a block of {self._block.size}"
-            raise Violation("shared", f"{kind} of {cells.itemsize} bytes at {where}")
+            raise ValueError(f"in shared memory, {kind} of {cells.itemsize} bytes at {where}")
         return cells, places

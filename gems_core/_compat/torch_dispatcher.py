@@ -1,0 +1,81 @@
+"""The private torch names with which kernels enter and leave the dispatcher."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_pending = threading.local()
+
+
+def new_registrar(namespace: str, line: int) -> Any:
+    """What a ``torch.library.Library`` wraps, with ``impl`` and ``reset``.
+
+    Each new one leaks its file's name, and only this one can be used again after a reset.
+    """
+    return torch._C._dispatch_library("IMPL", namespace, "", __file__, line)
+
+
+def registrations(name: str, key: str) -> list[str]:
+    """A line for each kernel that an overload has at exactly this dispatch key, the one in force first."""
+    lines = torch._C._dispatch_dump(name).splitlines()
+    return [line for line in lines if line.startswith((f"{key}:", f"{key} "))]
+
+
+def has_computed_kernel(name: str, key: str) -> bool:
+    """Whether a call with this key reaches any kernel: its own, a composite or a fallback."""
+    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key))
+
+
+def key_set(dispatch_key: str) -> Any:
+    """The set of one dispatch key, as a kernel registered for a device receives it."""
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(dispatch_key))
+
+
+def is_invalidated(error: BaseException) -> bool:
+    """Whether a kernel from ``torch.library.get_kernel`` was called after its registration had ended."""
+    return str(error).startswith("SafeKernelFunction has been invalidated")
+
+
+@contextlib.contextmanager
+def native_override_lifted(name: str, key: str) -> Iterator[None]:
+    """Take out torch's own Python override of an overload, if it has one, and then put it back on top."""
+    registry: Any = sys.modules.get("torch._native.registry")
+    entry = name.removeprefix("aten::"), key
+    if entry not in getattr(registry, "_aten_override_libs", ()):
+        yield
+        return
+    registry._destroy_aten_override(*entry)
+    try:
+        yield
+    finally:
+        graph, state = registry._graphs[entry], registry._filter_state
+        registry._register_overrides_from_graph(*entry, graph, filter_state=state)
+
+
+def with_numbers_as_tensors(function: Callable[[], Any]) -> Any:
+    """Call `function` while a boxed call accepts a Python number for a tensor, as ``x * 0.5`` needs.
+
+    PyTorch allows that, and wraps the number as its own parser does, inside any operator of ``prims``.
+    """
+    _pending.function, results = function, []
+    _pending.results = results
+    _trampoline()[0]()
+    return results.pop()
+
+
+@functools.cache
+def _trampoline() -> tuple[Any, torch.library.Library]:
+    def call_pending() -> None:
+        vars(_pending).pop("results").append(vars(_pending).pop("function")())
+
+    library = torch.library.Library("prims", "FRAGMENT")
+    library.define("gems_call_stock() -> ()")
+    library.impl("gems_call_stock", call_pending, "CompositeExplicitAutograd")
+    return torch.ops.prims.gems_call_stock.default, library

@@ -1,0 +1,195 @@
+// What a route does, as planning/routes.py does it: check for overlap, allocate, take the steps, return.
+#pragma once
+
+#include <ATen/core/stack.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/sort.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "program.h"
+#include "signature.h"
+
+namespace gems {
+
+using Tensors = c10::SmallVector<at::Tensor, 4>;
+
+class Allocation {
+ public:
+  explicit Allocation(Words& words)
+      : dtype_(static_cast<at::ScalarType>(words.one())),
+        shape_(words),
+        strides_(words),
+        fill_(words.one()),
+        parts_(words) {}
+
+  at::Tensor operator()(const Registers& registers, c10::Device device) const {
+    auto tensor = at::empty_strided(shape_(registers), strides_(registers), at::device(device).dtype(dtype_));
+    if (fill_ == kNoFill) return tensor;
+    const Numbers parts = parts_(registers);
+    if (fill_ == kInt) return tensor.fill_(parts[0]);
+    if (fill_ == kFloat) return tensor.fill_(as_float(parts[0]));
+    return tensor.fill_(c10::complex<double>(as_float(parts[0]), as_float(parts[1])));
+  }
+
+ private:
+  enum Fill { kNoFill, kInt, kFloat, kComplex };
+  at::ScalarType dtype_;
+  Values shape_, strides_;
+  int64_t fill_;
+  Values parts_;
+};
+
+class Step {
+ public:
+  explicit Step(Words& words) : sorts_(words.one()), values_(words) {
+    if (sorts_) return;
+    launch_ = reinterpret_cast<Launch>(words.one());
+    handle_ = words.numbers();
+    pointers_ = words.items<Pointer>();
+  }
+
+  // The driver's status, 0 for success.
+  int operator()(const Registers& registers, const Numbers& addresses, const Tensors& made, int device) const {
+    Numbers numbers = values_(registers);
+    if (sorts_) return sort(numbers, made.back()), 0;
+    const int64_t* const grid = numbers.data();
+    int64_t* const words = numbers.data() + 3;
+    for (const auto& pointer : pointers_) words[pointer.position] += addresses[pointer.slot];
+    return grid[0] && grid[1] && grid[2] ? launch_(handle_.data(), device, grid, words, numbers.size() - 3) : 0;
+  }
+
+ private:
+  using Launch = int (*)(const int64_t* handle, int device, const int64_t* grid, int64_t* words, size_t count);
+
+  struct Pointer {
+    int64_t position, slot;  // That word holds an offset into that slot's tensor.
+    explicit Pointer(Words& words) : position(words.one()), slot(words.one()) {}
+  };
+
+  // The keys, the sorted keys and the order each have an offset, a length and a dtype.
+  static void sort(const Numbers& places, const at::Tensor& scratch) {
+    const auto part = [&](int first) {
+      const auto dtype = static_cast<at::ScalarType>(places[first + 2]);
+      return scratch.narrow(0, places[first], places[first + 1] * c10::elementSize(dtype)).view(dtype);
+    };
+    auto sorted = part(3), order = part(6);
+    at::sort_out(sorted, order, part(0), /*stable=*/std::optional(true), /*dim=*/0, /*descending=*/false);
+  }
+
+  bool sorts_;
+  Values values_;
+  Launch launch_ = nullptr;
+  std::vector<int64_t> handle_;
+  std::vector<Pointer> pointers_;
+};
+
+class Result {
+ public:
+  explicit Result(Words& words) : kind_(words.one()) {
+    if (kind_ == kList) items_ = words.items<Result>();
+    if (kind_ == kTensor || kind_ == kInteger) number_.emplace(words);
+  }
+
+  c10::IValue operator()(const Registers& registers, const Call& call, const Tensors& made) const {
+    if (kind_ == kList) {
+      c10::List<at::Tensor> list;
+      for (const auto& item : items_) list.push_back(item(registers, call, made).toTensor());
+      return list;
+    }
+    if (!number_) return kind_ == kNone ? c10::IValue() : c10::IValue(at::Tensor());
+    const int64_t number = (*number_)(registers), own = call.tensors.size();
+    if (kind_ == kInteger) return number;
+    return number < own ? *call.tensors[number] : made[number - own];
+  }
+
+ private:
+  enum Kind { kTensor, kList, kInteger, kUndefined, kNone };
+  int64_t kind_;
+  std::optional<Value> number_;
+  std::vector<Result> items_;
+};
+
+class Served {
+ public:
+  explicit Served(Words& words)
+      : device_(words.one()),
+        tensors_(words.one()),
+        can_start_again_(words.one()),
+        written_(words.numbers()),
+        spans_(words),
+        allocations_(words.items<Allocation>()),
+        steps_(words.items<Step>()),
+        results_(words.items<Result>()) {}
+
+  // Replaces the call's arguments by its results. False if Python should take the call from its start.
+  bool run(const Call& call, const Registers& registers, c10::DeviceType type, c10::Stack& stack,
+           size_t arguments) const {
+    if (call.tensors.size() != tensors_) return false;
+    // This ends any sharing until written, which is no overlap.
+    for (const int64_t slot : written_) call.tensors[slot]->mutable_data_ptr();
+    Numbers addresses;
+    for (const auto* tensor : call.tensors) addresses.push_back(address(*tensor));
+    if (overlaps(addresses, spans_(registers))) return false;
+
+    const c10::Device device(type, device_);
+    const c10::DeviceGuard guard(device);
+    Tensors made;
+    bool has_begun = false;
+    try {
+      for (const auto& allocation : allocations_) {
+        made.push_back(allocation(registers, device));
+        addresses.push_back(address(made.back()));
+      }
+      for (const auto& step : steps_) {
+        const int status = step(registers, addresses, made, device_);
+        // A thread that has not used the device yet may need setting up, which Python's launch does.
+        if (status && !has_begun) return false;
+        TORCH_CHECK(!status, "gems: a kernel failed to launch, with the driver's status ", status);
+        has_begun = true;
+      }
+    } catch (const c10::OutOfMemoryError&) {
+      if (has_begun && !can_start_again_) throw;
+      return false;
+    }
+    c10::SmallVector<c10::IValue, 4> results;
+    for (const auto& result : results_) results.push_back(result(registers, call, made));
+    torch::jit::drop(stack, arguments);
+    for (auto& result : results) stack.push_back(std::move(result));
+    return true;
+  }
+
+ private:
+  static int64_t address(const at::Tensor& tensor) { return reinterpret_cast<intptr_t>(tensor.const_data_ptr()); }
+
+  bool overlaps(const Numbers& addresses, const Numbers& spans) const {
+    for (const size_t slot : written_) {
+      for (size_t other = 0; other < tensors_ && spans[slot]; ++other) {
+        const int64_t distance = addresses[other] - addresses[slot];
+        if (other != slot && spans[other] && -spans[other] < distance && distance < spans[slot]) return true;
+      }
+    }
+    return false;
+  }
+
+  int device_;
+  size_t tensors_;
+  bool can_start_again_;
+  std::vector<int64_t> written_;
+  Values spans_;
+  std::vector<Allocation> allocations_;
+  std::vector<Step> steps_;
+  std::vector<Result> results_;
+};
+
+struct Route {
+  enum Action { kPython, kStock, kServe };
+  Program program;
+  int64_t action;
+  std::optional<Served> served;
+
+  explicit Route(Words words) : program(words), action(words.one()) {
+    if (action == kServe) served.emplace(words);
+  }
+};
+
+}  // namespace gems

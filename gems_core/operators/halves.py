@@ -1,0 +1,21 @@
+"""Elements of 16 bytes as two words, since kernels move at most 8 at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gems_core.problems.layout import Axis
+
+MAX_WIDTH = 8
+
+
+def in_halves(axes: Iterable[Axis], steps: tuple[int, ...]) -> list[Axis]:
+    """Count each element as two halves on a new last axis.
+
+    `steps` holds 1 for each operand that is split and 0 for an index, which is not.
+    """
+    doubled = [
+        Axis(axis.size, tuple(s << step for s, step in zip(axis.strides, steps, strict=True)), axis.shift)
+        for axis in axes
+    ]
+    return [*doubled, Axis(2, steps)]

@@ -1,0 +1,185 @@
+"""A call, read once: a signature that says what kind of call it is, and the numbers that vary within that.
+
+Planning sees nothing else, so the two are the whole key of a route. The gate's signature.h reads the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gems_core._compat.torch_private import const_data_ptr, is_lazy
+from gems_core.operators.registry import Overload
+from gems_core.plugin import HostScalar, Operand
+from gems_core.problems.layout import MAX_ALIGNMENT
+from gems_core.symbolic.instructions import INT64, double_bits
+from gems_core.symbolic.tape import apply
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Stock = Callable[..., Any]
+
+_CONSTANTS = (bool, int, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Signature(NamedTuple):
+    overload: Overload
+    device: torch.device | None
+    """Of the first tensor, or else the one that the call names."""
+    deterministic: bool
+    default_dtype: torch.dtype
+    arguments: tuple[Any, ...]
+    """The kind of each, in the schema's order. Its sizes, strides and numbers are among the inputs."""
+    flags: tuple[str, ...]
+    """Those of `Operator.flags` that are set."""
+
+
+class Call:
+    """A call as the dispatcher passes it. `stock` is PyTorch's own kernel, or None if the device has none."""
+
+    __slots__ = ("args", "inputs", "kwargs", "overload", "signature", "stock", "tensors")
+
+    def __init__(self, overload: Overload, stock: Stock | None, args: Args, kwargs: Kwargs) -> None:
+        self.overload, self.stock, self.args, self.kwargs = overload, stock, args, kwargs
+
+    def read(self, device_type: str) -> Call:
+        """Set `signature`, `inputs` and `tensors`. Every tensor must be strided."""
+        overload, args, kwargs = self.overload, self.args, self.kwargs
+        self.inputs: list[int] = []
+        """Each tensor's sizes and strides, each integer, and the bits of each float."""
+        self.tensors: list[Tensor] = []
+        """By slot. Host scalars are not among them."""
+        operator, parameters = overload.operator, overload.schema.parameters
+        host_scalars = () if device_type == "cpu" else operator.host_scalars
+        values = [*args, *[kwargs.get(p.name, p.default) for p in parameters[len(args) :]]]
+        kinds = [
+            self._read(value, p.name in host_scalars) for p, value in zip(parameters, values, strict=True)
+        ]
+        self.signature = Signature(
+            overload,
+            self.tensors[0].device if self.tensors else _named_device(values, device_type),
+            torch.are_deterministic_algorithms_enabled(),
+            torch.get_default_dtype(),
+            tuple(kinds),
+            tuple(filter(kwargs.get, operator.flags)),
+        )
+        return self
+
+    def _read(self, value: Any, may_be_on_host: bool) -> Any:
+        kind = type(value)
+        if kind is int and value in INT64:
+            self.inputs.append(value)
+            return int
+        if kind is float:
+            self.inputs.append(double_bits(value))
+            return float
+        if isinstance(value, Tensor):
+            if may_be_on_host and value.is_cpu and not value.dim():
+                return HostScalar, value.dtype, self._read(value.item(), False)
+            shape, address = value.shape, const_data_ptr(value) | MAX_ALIGNMENT
+            self.tensors.append(value)
+            self.inputs += shape
+            self.inputs += value.stride()
+            return Operand, len(shape), value.dtype, address & -address, value.device, is_lazy(value)
+        if isinstance(value, list | tuple):
+            return tuple, *[self._read(item, may_be_on_host) for item in value]
+        if value is None or kind is bool:
+            return value
+        # With its text, since 0j equals -0j. Anything else, such as a generator, is only known to be there.
+        return (repr(value), value) if kind in _CONSTANTS else (object, kind.__name__)
+
+
+def _named_device(values: Sequence[Any], device_type: str) -> torch.device | None:
+    device = next((value for value in values if type(value) is torch.device), None)
+    if device is None or device.index is not None or device.type != device_type or device_type == "cpu":
+        return device
+    return torch.device(device.type, torch.get_device_module(device).current_device())
+
+
+class Described(NamedTuple):
+    """A call as a lowering sees it."""
+
+    arguments: dict[str, Any]
+    tensors: list[Operand]
+    obstacles: list[str]
+    """Why no kernel can serve it, whatever the operator."""
+
+
+def describe(signature: Signature, number: Callable[[int, bool], Any]) -> Described:
+    """``number(position, is_size)`` gives each input, plain or traced."""
+    described, taken = Described({}, [], []), 0
+
+    def take(count: int, is_size: bool = True) -> tuple[Any, ...]:
+        nonlocal taken
+        taken += count
+        return tuple(number(position, is_size) for position in range(taken - count, taken))
+
+    def value(kind: Any, is_size: bool) -> Any:
+        if kind is int:
+            return take(1, is_size)[0]
+        if kind is float:
+            return apply("from_bits", take(1)[0])
+        if type(kind) is not tuple:
+            return kind
+        if kind[0] is tuple:
+            return tuple(value(item, is_size) for item in kind[1:])
+        if kind[0] is HostScalar:
+            return HostScalar(value(kind[2], True), kind[1])
+        if kind[0] is object:
+            described.obstacles.append(f"gems cannot plan for a {kind[1]}")
+        if kind[0] is not Operand:
+            return kind[1]
+        _, rank, dtype, alignment, device, lazy = kind
+        obstacles = {
+            "an operand has named axes, or is a lazily conjugated, negated or zero view": lazy,
+            "the operands are on different devices": device != signature.device,
+            "an operand is misaligned": alignment < min(dtype.itemsize, 8),
+        }
+        described.obstacles.extend(reason for reason, holds in obstacles.items() if holds)
+        described.tensors.append(Operand(take(rank), take(rank), dtype, alignment, len(described.tensors)))
+        return described.tensors[-1]
+
+    for parameter, kind in zip(signature.overload.schema.parameters, signature.arguments, strict=True):
+        described.arguments[parameter.name] = value(kind, "dim" not in parameter.name)
+    return described
+
+
+def map_tensors(
+    function: Callable[[Any], Any], args: Args, kwargs: Kwargs, kind: Any = Tensor
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments with `function` applied to each tensor."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [mapped(item) for item in value]
+        return function(value) if isinstance(value, kind) else value
+
+    return mapped(args), {name: mapped(value) for name, value in kwargs.items()}
+
+
+def tensors_of(args: Args, kwargs: Kwargs, kind: Any = Tensor) -> list[Any]:
+    tensors: list[Any] = []
+    map_tensors(tensors.append, args, kwargs, kind)
+    return tensors
+
+
+def map_written(
+    function: Callable[[Tensor], Any], overload: Overload, args: Args, kwargs: Kwargs
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments with `function` applied to each tensor that the overload writes."""
+    written = {parameter.name for parameter in overload.schema.written}
+
+    def mapped(name: str, value: Any) -> Any:
+        return map_tensors(function, [value], {})[0][0] if name in written else value
+
+    positional = [mapped(p.name, value) for p, value in zip(overload.schema.parameters, args, strict=False)]
+    return positional, {name: mapped(name, value) for name, value in kwargs.items()}
+
+
+def written_tensors(overload: Overload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    map_written(tensors.append, overload, args, kwargs)
+    return tensors

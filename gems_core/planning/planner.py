@@ -1,0 +1,203 @@
+"""From a call to its route, for its own sizes or as a template for a family of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from gems_core.backends.tables import Table
+from gems_core.interrupts import raise_if_interrupt
+from gems_core.operators.registry import Overload
+from gems_core.planning.calls import Described, Signature, Stock, describe
+from gems_core.planning.kernels import Choices, offers
+from gems_core.planning.lowering import Lowered, lower, size_of
+from gems_core.planning.recording import CallRecord, Outcome
+from gems_core.planning.routes import Declined, Route, Served
+from gems_core.planning.stock import implements_dtype
+from gems_core.plugin import Launch, Plan, Pointer, require
+from gems_core.plugin.lowering import Allocation, BoundProblem
+from gems_core.plugin.operands import Unsupported
+from gems_core.runtime import CompileFailure
+from gems_core.runtime.memory import Memory
+from gems_core.runtime.steps import Step
+from gems_core.symbolic import Tape, Template, map_traced
+from gems_core.symbolic.tape import value_of
+
+TOO_SMALL = "the call is small enough for stock PyTorch to be faster"
+
+Watcher = Callable[[Lowered], None]
+
+
+class StockIsFaster(Unsupported):
+    """A kernel could serve the call, but should not."""
+
+
+def declined(overload: Overload, outcome: Outcome, reason: str) -> CallRecord:
+    return CallRecord(overload.operator.name, overload.name, outcome, reason=reason)
+
+
+def is_too_small(choices: Choices, overload: Overload, call: Described) -> bool:
+    smallest = choices.routing == "fastest" and choices.target.smallest_served(overload.operator.name)
+    size = size_of(overload, call) if smallest else None
+    return size is not None and size < smallest
+
+
+class Planner:
+    """Plans the calls of one signature. Unless it `compiles`, its routes are only to be looked at."""
+
+    def __init__(
+        self, choices: Choices, signature: Signature, stock: Stock | None, compiles: bool = True
+    ) -> None:
+        # Where the device has no kernel of its own, stock is never the faster.
+        self._choices = choices if stock else replace(choices, routing="always")
+        self._signature, self._stock, self._compiles = signature, stock, compiles
+        self.untraced: str | None = None
+        """Why `template` last gave none."""
+
+    def route(self, inputs: Sequence[int], watchers: Sequence[Watcher] = ()) -> Route:
+        """A lowering's or a planner's exception propagates."""
+        return self._route(describe(self._signature, lambda position, is_size: inputs[position]), watchers)
+
+    def template(self, inputs: Sequence[int], route: Route) -> Template[Route] | None:
+        """Plan again, on traced numbers. The template is kept only if it gives `route` for `inputs`."""
+        tape = Tape(inputs)
+        try:
+            traced = self._route(describe(self._signature, tape.input))
+            # A number that hides from `map_traced` in a plugin's own class gets its guard from this comparison.
+            if map_traced(value_of, traced) == route:
+                return Template(tape, traced)
+            self.untraced = (
+                "a planner or lowering that gives another plan for traced sizes, as after `type(size)`"
+            )
+        except (
+            Exception
+        ) as error:  # The same code has just run on plain numbers, so only tracing is at fault.
+            raise_if_interrupt(error)
+            self.untraced = (
+                f"{_origin(error)}, which cannot take a traced one ({type(error).__name__}: {error})"
+            )
+        finally:
+            tape.close()
+        return None
+
+    def pins(self, inputs: Sequence[int]) -> tuple[str, ...]:
+        """What keeps the route for `inputs` from serving other sizes."""
+        template = self.template(inputs, self.route(inputs))
+        return template.pins if template else (str(self.untraced),)
+
+    def _route(self, call: Described, watchers: Sequence[Watcher] = ()) -> Route:
+        overload = self._signature.overload
+        if is_too_small(self._choices, overload, call):
+            return Declined(declined(overload, "slower", TOO_SMALL))
+        try:
+            lowered = lower(self._choices.target, self._signature, call)
+            for watcher in watchers:
+                watcher(lowered)
+            takes_dtype = not self._stock or implements_dtype(self._stock, self._signature, call)
+            require(takes_dtype, "stock PyTorch does not take this dtype")
+            return self._served(lowered)
+        except Unsupported as reason:
+            outcome: Outcome = "slower" if isinstance(reason, StockIsFaster) else "cannot"
+            return Declined(
+                declined(overload, outcome, str(reason)), isinstance(reason.__cause__, CompileFailure)
+            )
+
+    def _served(self, lowered: Lowered) -> Served:
+        overload, lowering = lowered.overload, lowered.lowering
+        problems = [] if lowering.resized else lowering.problems
+        chosen = [self._first_to_serve(self._choices, lowered, bound) for bound in problems]
+        names, plans = [name for name, _, _ in chosen], [plan for _, plan, _ in chosen]
+        # The problems share one block, which is allocated before any of them runs.
+        scratch = max((Memory(plan, {}).scratch_bytes for plan in plans), default=0)
+        block = [Allocation((scratch,), (1,), torch.uint8)] if scratch else []
+        backend = self._choices.target.backend.name
+        return Served(
+            record=CallRecord(
+                overload.operator.name, overload.name, "served", backend, "+".join(names) or "none"
+            ),
+            device=lowering.device,
+            allocations=(*lowering.allocations, *block),
+            steps=tuple(step for _, _, steps in chosen for step in steps),
+            results=lowered.results,
+            written=lowered.written,
+            spans=tuple(operand.span for operand in lowering.tensors) if lowered.written else (),
+            resized=tuple(lowering.resized),
+            index_ranges=tuple(lowering.index_ranges),
+            scratch_bytes=scratch,
+            can_start_again=bool(block) and _can_start_again(lowered, problems, plans),
+        )
+
+    def _first_to_serve(
+        self, choices: Choices, lowered: Lowered, bound: BoundProblem
+    ) -> tuple[str, Plan, list[Step]]:
+        reasons, target = [], choices.target
+        for kernel, verdict, why, plan in offers(choices, lowered, bound):
+            if plan is None:
+                reasons.append(f"{kernel.name}: {why}")
+                continue
+            if verdict == "slower":
+                raise StockIsFaster(f"{kernel.name}: {why}")
+            try:
+                return kernel.name, plan, self._steps(kernel.name, plan, lowered, bound)
+            except CompileFailure as failure:
+                if (
+                    not (choices.config or target.trial_table)
+                    and target.table(lowered.lowering.hardware).configs
+                ):
+                    # A table's entry was tried on other calls of this class, so the defaults get a turn.
+                    untuned = replace(choices, target=replace(target, trial_table=Table()))
+                    return self._first_to_serve(untuned, lowered, bound)
+                # A later kernel might serve the call, but would hide the fault from the fallback policy.
+                raise Unsupported(f"{kernel.name}: {failure}") from failure
+        raise Unsupported("; ".join(reasons) or "the backend has no kernel for this problem")
+
+    def _steps(self, kernel: str, plan: Plan, lowered: Lowered, bound: BoundProblem) -> list[Step]:
+        # These import Triton, which a program that only makes small calls never needs.
+        from gems_core.runtime import compiler, launches
+
+        target, device = self._choices.target, lowered.lowering.device
+        if target.simulated and self._compiles:
+            from gems_core.simulator.execute import SimulatedPlan
+
+            hardware, writable = lowered.lowering.hardware, lowered.writable(bound)
+            step = SimulatedPlan(
+                kernel, bound.problem, plan, bound.operands, writable, hardware, target.driver
+            )
+            step.check_launches()
+            return [step]
+        resolved = launches.resolve(plan, bound.operands, target.driver)
+        if not self._compiles:
+            return launches.steps(resolved, compiler.placeholder)
+        with (
+            contextlib.nullcontext()
+            if device.index is None
+            else torch.get_device_module(device).device(device.index)
+        ):
+            return launches.steps(resolved, compiler.loader(resolved, device, target.driver))
+
+
+def _can_start_again(lowered: Lowered, problems: list[BoundProblem], plans: list[Plan]) -> bool:
+    # Another plan would round in another order, and a result must not depend on how much memory is free.
+    if any(getattr(bound.problem, "bits_depend_on_plan", False) for bound in problems):
+        return False
+    has_written = False
+    for bound, plan in zip(problems, plans, strict=True):
+        callers = {name for name, operand in bound.operands.items() if operand.slot in lowered.written}
+        for step in plan.steps:
+            if isinstance(step, Launch):
+                has_written |= any(
+                    isinstance(arg, Pointer) and arg.operand in callers for arg in step.args.values()
+                )
+            elif has_written and lowered.overload.schema.in_place:
+                return False  # A sort allocates memory of its own.
+    return True
+
+
+def _origin(error: BaseException) -> str:
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}" if trace else "the planner"

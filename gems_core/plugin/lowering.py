@@ -1,0 +1,145 @@
+"""What a lowering calls to say which tensors a call makes, and which problems fill them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from gems_core.plugin.hardware import Hardware
+from gems_core.plugin.operands import Number, Operand, Unsupported, require
+from gems_core.problems.layout import Shape, contiguous_strides
+from gems_core.symbolic.tape import apply
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+class Allocation(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    value: Number | None = None
+
+
+class BoundProblem(NamedTuple):
+    """One problem, and the memory behind each name that a plan can point to."""
+
+    problem: Hashable
+    operands: dict[str, Operand]
+
+
+class IndexRange(NamedTuple):
+    """The values that the index tensor in `slot` may hold: ``low <= value < high``."""
+
+    slot: int
+    low: int
+    high: int
+
+
+@dataclass
+class Lowering:
+    """Collects what one call needs, while its operator lowers it."""
+
+    device: torch.device
+    hardware: Hardware
+    deterministic: bool
+    tensors: list[Operand]
+    """The call's own, by slot."""
+    destinations: list[Operand]
+    """Those that receive the results, in the results' order, and that `output` has yet to give out."""
+    in_place: bool
+    contiguous_results: bool
+    allocations: list[Allocation] = field(default_factory=list)
+    problems: list[BoundProblem] = field(default_factory=list)
+    index_ranges: list[IndexRange] = field(default_factory=list)
+    resized: list[Operand] = field(default_factory=list)
+    """Each empty ``out=`` tensor, as it must be laid out before the call can run."""
+
+    def allocate(self, allocation: Allocation) -> Operand:
+        shape, strides, dtype, _ = allocation
+        require(math.prod(size or 1 for size in shape) * dtype.itemsize <= 2**63 - 1, "the size overflows")
+        self.allocations.append(allocation)
+        return Operand(shape, strides, dtype, slot=len(self.tensors) + len(self.allocations) - 1)
+
+
+current: ContextVar[Lowering] = ContextVar(
+    "gems_core.plugin's lowering functions work only inside a lowering"
+)
+
+
+def call_device() -> torch.device:
+    """The device of the call that is being lowered. It is the CPU in the simulator."""
+    return current.get().device
+
+
+def output(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Operand:
+    """The tensor that receives the call's next result. Ask for the results in the schema's order.
+
+    It is the caller's own in an in-place or ``out=`` form, and otherwise a new one, which is contiguous
+    unless `strides` are given. The call is declined if the caller's tensor cannot take the result.
+    """
+    lowering, shape = current.get(), tuple(shape)
+    strides = contiguous_strides(shape) if strides is None or lowering.contiguous_results else tuple(strides)
+    if not lowering.destinations:
+        return empty(shape, dtype, strides)
+    out = lowering.destinations.pop(0)
+    require(out.dtype == dtype, "out= has another dtype")
+    if out.shape != shape:
+        require(not lowering.in_place, "the result has another shape than the tensor to update")
+        require(not out.elements, "out= has another shape and is not empty")
+        out = replace(out, shape=shape, strides=strides)
+        lowering.resized.append(out)
+    require(not out.overlaps_itself(), "the destination overlaps itself")
+    return out
+
+
+def output_dtype(default: torch.dtype) -> torch.dtype:
+    """The dtype of the caller's tensor for the next result, or else `default`."""
+    destinations = current.get().destinations
+    return destinations[0].dtype if destinations else default
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Operand:
+    """A new tensor that passes values from one of the call's problems to a later one."""
+    strides = contiguous_strides(shape) if strides is None else tuple(strides)
+    return current.get().allocate(Allocation(tuple(shape), strides, dtype))
+
+
+def scalar_tensor(value: Number, dtype: torch.dtype) -> Operand:
+    """A new 0-d tensor that holds `value`. The call is declined if the value does not fit."""
+    bits_of(value, dtype)
+    return current.get().allocate(Allocation((), (), dtype, value))
+
+
+def bits_of(value: Number, dtype: torch.dtype) -> int:
+    """`value` as PyTorch converts it to `dtype`, as a signed integer of that width, for a kernel to bitcast.
+
+    The call is declined if the value does not fit. A dtype of 16 bytes gives its first 8.
+    """
+    try:
+        return apply("float_cast" if isinstance(value, float) else "cast", value, dtype)
+    except OverflowError as error:
+        raise Unsupported("the value does not fit the dtype") from error
+
+
+def solve(problem: Hashable, /, **operands: Any) -> None:
+    """Have a kernel solve `problem`, after the problems given before it.
+
+    A plan points to each of `operands` by its name here. Give no problem that has no elements.
+    """
+    for name, operand in operands.items():
+        require(isinstance(operand, Operand), f"{name} is a number, and the kernels take a tensor")
+    memory = {name: operand.base or operand for name, operand in operands.items()}
+    current.get().problems.append(BoundProblem(problem, memory))
+
+
+def declare_index(index: Operand, extent: int, wrap_negative: bool = False) -> None:
+    """Say that `index` addresses an axis of size `extent`, so that gems can check its values."""
+    require(index.dtype in INDEX_DTYPES, "the index is not int32 or int64")
+    if index.elements:
+        require(extent, "the indexed axis is empty")
+        current.get().index_ranges.append(IndexRange(index.slot, -extent if wrap_negative else 0, extent))

@@ -1,0 +1,84 @@
+"""What an overload's schema says: its parameters, which of them it writes, and its results."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gems_core._compat import torch_private
+from gems_core._compat.torch_private import Parameter
+
+
+@dataclass(frozen=True)
+class Schema:
+    namespace: str
+    name: str
+    """With the overload's own, as in ``any.dim``."""
+    parameters: tuple[Parameter, ...]
+    returns: tuple[Parameter, ...]
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Parameter, ...]:
+        """The parameters that a lowering takes: all but the ``out=`` tensors."""
+        return tuple(parameter for parameter in self.parameters if not parameter.is_out)
+
+    @functools.cached_property
+    def written(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for parameter in self.parameters if parameter.is_written)
+
+    @functools.cached_property
+    def destinations(self) -> tuple[Parameter, ...]:
+        """The parameters that receive the results, in place or as ``out=``."""
+        outs = tuple(parameter for parameter in self.parameters if parameter.is_out)
+        if outs or not self.returns:
+            return outs or self.written[:1]
+        return tuple(p for result in self.returns for p in self.written if p.aliases & result.aliases)
+
+    @property
+    def in_place(self) -> bool:
+        return any(not parameter.is_out for parameter in self.destinations)
+
+    @property
+    def returns_a_view(self) -> bool:
+        return any(result.has_alias and not result.is_written for result in self.returns)
+
+    def is_form_of(self, other: Schema) -> bool:
+        """Whether the two take the same inputs, whatever they write."""
+        mine, theirs = ([(p.name, p.kind, p.keyword_only) for p in s.inputs] for s in (self, other))
+        return mine == theirs
+
+
+@functools.cache
+def schema_of(function: Any) -> Schema:
+    namespace, _, name = torch_private.overload_name(function).partition("::")
+    return Schema(namespace, name, *torch_private.parameters_and_returns(function))
+
+
+def with_forms(*functions: Any) -> tuple[Any, ...]:
+    """These functional overloads, then their in-place forms, then their ``out=`` forms.
+
+    It leaves out the forms that PyTorch builds from the functional one, which reach the same kernels.
+    """
+    in_place, out = [], []
+    for function in functions:
+        schema = schema_of(function)
+        operators, base = getattr(torch.ops, schema.namespace), schema.name.partition(".")[0]
+        for packet in (getattr(operators, name, None) for name in (f"{base}_", base)):
+            for form in (getattr(packet, name) for name in (packet.overloads() if packet else ())):
+                if (
+                    schema_of(form).destinations
+                    and schema_of(form).is_form_of(schema)
+                    and _has_own_kernel(form)
+                ):
+                    (in_place if schema_of(form).in_place else out).append(form)
+    return (*functions, *in_place, *out)
+
+
+def _has_own_kernel(function: Any) -> bool:
+    return torch_private.is_dispatched(function) and not (
+        torch.Tag.generated in function.tags
+        or torch_private.has_kernel(function, "CompositeImplicitAutograd")
+    )

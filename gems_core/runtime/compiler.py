@@ -1,0 +1,87 @@
+"""Compiling and loading each variant of a kernel once, before anything is launched."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gems_core._compat import triton_compile
+from gems_core.interrupts import raise_if_interrupt
+from gems_core.plugin import Driver, NativeKernel
+from gems_core.plugin.drivers import CompileTarget
+from gems_core.runtime import CompileFailure, compiled_kernels
+from gems_core.runtime.cache import with_writable_cache
+from gems_core.runtime.launches import Loaded, ResolvedLaunch
+from gems_core.symbolic import map_traced
+from gems_core.symbolic.tape import value_of
+
+# Such as ``///-----[ERROR][Triton][END]-----``, which may share a line with the message.
+_BANNER = re.compile(r"/*-{3,}(\[\w+\])+-{3,}")
+
+_loaded: dict[tuple[Any, ...], Loaded | str] = {}
+"""By device, driver and variant: the kernel, or why the compiler refused it."""
+
+
+def loader(
+    steps: Sequence[Any], device: torch.device, driver: Driver | None
+) -> Callable[[ResolvedLaunch], Loaded]:
+    """What loads the launches among `steps` on `device`, which must be current, or raises `CompileFailure`."""
+    index = device.index or 0
+    target = driver.target(index) if driver else None
+    launches = {step.variant: step for step in steps if isinstance(step, ResolvedLaunch)}
+    new = [launch for variant, launch in launches.items() if (device, driver, variant) not in _loaded]
+    if target and len(new) > 1:
+        triton_compile.fill_disk_cache(
+            [(launch.kernel, launch.args, launch.options) for launch in new], target
+        )
+
+    def load(launch: ResolvedLaunch) -> Loaded:
+        key = device, driver, launch.variant
+        if key not in _loaded:
+            try:
+                kernel: Loaded | str = with_writable_cache(lambda: _load(launch, driver, target, index))
+            except Exception as error:  # Each vendor's compiler has exception types of its own.
+                raise_if_interrupt(error)
+                kernel = f"{launch.kernel.__name__} failed to compile: {_cause(error)}"
+            _loaded.setdefault(key, kernel)
+        if isinstance(kernel := _loaded[key], str):
+            raise CompileFailure(kernel)
+        return kernel
+
+    return load
+
+
+def _load(launch: ResolvedLaunch, driver: Driver | None, target: CompileTarget | None, index: int) -> Loaded:
+    kernel: Loaded | None = None
+    if driver and target and launch.fits_in_words:
+        compiled = triton_compile.compile_offline(launch.kernel, launch.args, launch.options, target)
+        kernel = driver.load(compiled, launch.options, index)
+    if kernel is None:
+        grid = map_traced(value_of, launch.launch.grid)
+        compiled, kernel = triton_compile.compile_on_device(launch.kernel, grid, launch.args, launch.options)
+    compiled_kernels.add(compiled.hash)
+    return kernel
+
+
+def placeholder(launch: ResolvedLaunch) -> NativeKernel:
+    """Stands for the launch's variant in a route that is only to be looked at."""
+    return _placeholder(launch.variant)
+
+
+@functools.cache
+def _placeholder(variant: tuple[Any, ...]) -> NativeKernel:
+    def refuse(grid: Sequence[int], words: Sequence[int]) -> None:
+        raise CompileFailure("this route was planned without compiling")
+
+    return NativeKernel(refuse, ())
+
+
+def _cause(error: Exception) -> str:
+    """The error's type, and its last line that has words, banners aside."""
+    lines = reversed(_BANNER.sub("", str(error)).splitlines())
+    telling = (line.strip() for line in lines if re.search(r"\w", line))
+    return ": ".join(filter(None, (type(error).__name__, next(telling, None))))
