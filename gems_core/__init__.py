@@ -7,6 +7,7 @@ from gems_core.errors import (
     GemsError,
     GemsWarning,
     IndexRangeError,
+    NoKernelError,
     SimulationError,
     VerificationError,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "GemsError",
     "GemsWarning",
     "IndexRangeError",
+    "NoKernelError",
     "SimulationError",
     "VerificationError",
     "disable",

@@ -8,7 +8,7 @@ from types import FrameType
 
 
 def raise_if_interrupt(error: BaseException) -> None:
-    """Call it before treating `error` as a fault to work around. A compiler may have wrapped the exception."""
+    """Call it before working around `error`. A compiler may have wrapped the exception."""
     cause: BaseException | None = error
     seen = set()
     while cause is not None and id(cause) not in seen:

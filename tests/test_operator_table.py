@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 import gems_core as gems
-from gems_core.operators.registry import operators
+from gems_core.operators.registry import built_in, built_in_names
+from gems_core.plugin.schemas import schema_of
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
@@ -34,7 +35,7 @@ DECLINED = (
 def declined_forms():
     x = torch.ones(2, 2)
     names = {"torch": torch, "x": x, "z": x.to(torch.complex128), "i": torch.arange(2)}
-    forms = {name: [] for name in operators()}
+    forms = {name: [] for name in built_in_names()}
     for example in DECLINED:
         with gems.use("interpreter", fallback="allow"), gems.record() as log:
             eval(example, names)
@@ -47,9 +48,10 @@ def declined_forms():
 def table():
     forms = declined_forms()
     rows = [("Operator", "Problem", "ATen overloads", "Declined forms"), ("---",) * 4]
-    for name, operator in operators().items():
-        overloads = ", ".join(f"`{overload}`" for overload in operator.overloads)
-        rows.append((f"`{name}`", operator.problem.__name__, overloads, "<br>".join(forms[name])))
+    for name in built_in_names():
+        declared = [operator for operator in built_in() if operator.name == name]
+        overloads = ", ".join(f"`{schema_of(f).name}`" for operator in declared for f in operator.functions)
+        rows.append((f"`{name}`", declared[0].problem.__name__, overloads, "<br>".join(forms[name])))
     return "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows) + "\n"
 
 
@@ -58,11 +60,11 @@ def test_the_table_is_current():
 
 
 def test_every_operator_has_a_direct_call():
-    assert set(operators()) <= set(vars(gems.ops))
+    assert set(built_in_names()) <= set(dir(gems.ops))
 
 
 def test_the_guide_quotes_a_real_lowering():
-    quoted = inspect.getsource(operators()["expand_copy"].lower)
+    quoted = inspect.getsource(next(each for each in built_in() if each.name == "flip").lower)
     assert quoted in PAGE.with_name("add-an-operator.md").read_text()
 
 

@@ -3,14 +3,11 @@
 import functools
 
 from gems_core.conformance import conformance_test
-from gems_core.conformance.recipes import RECIPES
 
 own_kernels = functools.partial(
     conformance_test,
     "ascend",
     simulate=True,
-    # An operator that another installed plugin adds brings its own kernels.
-    ops=tuple(RECIPES),
     kernels="ascend.",
     may_decline=["*the chip has no torch.float64*"],
 )

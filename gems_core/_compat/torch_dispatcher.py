@@ -64,8 +64,8 @@ def with_numbers_as_tensors(function: Callable[[], Any]) -> Any:
 
     PyTorch allows that, and wraps the number as its own parser does, inside any operator of ``prims``.
     """
-    _pending.function, results = function, []
-    _pending.results = results
+    results: list[Any] = []
+    _pending.function, _pending.results = function, results
     _trampoline()[0]()
     return results.pop()
 

@@ -113,7 +113,9 @@ def is_dispatched(function: Any) -> bool:
 
 def reaches_composite(function: Any, tensors: list[torch.Tensor]) -> bool:
     """Whether ATen builds `function` out of other operators for these tensors, beneath autograd."""
-    if not (tensors and function.namespace == "aten" and is_dispatched(function) and all(map(is_plain, tensors))):
+    if not (
+        tensors and function.namespace == "aten" and is_dispatched(function) and all(map(is_plain, tensors))
+    ):
         return False
     device_key = torch._C._dispatch_key_for_device(tensors[0].device.type)
     return has_kernel(function, "CompositeExplicitAutograd") and not has_kernel(function, device_key)
@@ -178,3 +180,13 @@ const_data_ptr: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_dat
 """Unlike ``data_ptr``, it does not copy a tensor whose storage is shared until written."""
 
 without_torch_function = torch._C.DisableTorchFunction
+
+
+def with_python_warnings(operator: Any) -> Callable[..., Any]:
+    """`operator` under a binding, without which ``torch.ops`` prints C++ warnings past any filter."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return torch._C._disabled_torch_function_impl(operator, (), args, kwargs)
+
+    call.__name__ = operator.__name__
+    return call

@@ -138,7 +138,8 @@ def fill_disk_cache(
     """Compile in threads, on a Triton that does so itself. Failures show again in `compile_offline`."""
     if hasattr(triton, "AsyncCompileMode"):
         with lock, ThreadPoolExecutor(len(jobs)) as pool:
-            triton.runtime.cache.triton_key()  # Hashing Triton is slow, so it is done once and not by each thread.
+            # Hashing Triton is slow, so it is done once and not by each thread.
+            triton.runtime.cache.triton_key()
             # No thread starts once the interpreter is shutting down.
             for job in jobs if threading.main_thread().is_alive() else ():
                 pool.submit(_compile, *job, target)

@@ -9,8 +9,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-_ACCUMULATING = ("sum", "mean", "prod")
-
 
 @dataclass(frozen=True)
 class BenchCall:
@@ -18,14 +16,13 @@ class BenchCall:
 
     `floor_bytes` is the least traffic it needs: every input element that matters read once and
     every output element written once. `initial` is the first argument's starting value when the
-    call overwrites it. `accumulates` marks results that depend on the order of rounding.
+    call overwrites it.
     """
 
     fn: Callable[..., Tensor]
     args: tuple[Tensor, ...]
     floor_bytes: int
     initial: Tensor | None = None
-    accumulates: bool = False
 
     @property
     def run(self) -> Callable[[], Tensor]:
@@ -101,32 +98,30 @@ def unsort(x: Tensor) -> BenchCall:
     return BenchCall(lambda x, i: x.scatter(1, i, x), (x, index), size(x, x, index))
 
 
-def _update(
-    fn: Callable[..., Tensor], x: Tensor, index: Tensor, src: Tensor, how: str, own: bool
-) -> BenchCall:
+def _update(fn: Callable[..., Tensor], x: Tensor, index: Tensor, src: Tensor, own: bool) -> BenchCall:
     floor = index.untyped_storage().nbytes() + size(src, x) + own * size(x)
-    return BenchCall(fn, (x, index, src), floor, x.clone(), how in _ACCUMULATING and x.is_floating_point())
+    return BenchCall(fn, (x, index, src), floor, x.clone())
 
 
 def index_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, how: str, own: bool) -> BenchCall:
-    return _update(lambda x, i, s: x.index_reduce_(dim, i, s, how, include_self=own), x, index, src, how, own)
+    return _update(lambda x, i, s: x.index_reduce_(dim, i, s, how, include_self=own), x, index, src, own)
 
 
 def index_add(x: Tensor, index: Tensor, src: Tensor, dim: int = 0) -> BenchCall:
-    return _update(lambda x, i, s: x.index_add_(dim, i, s), x, index, src, "sum", True)
+    return _update(lambda x, i, s: x.index_add_(dim, i, s), x, index, src, True)
 
 
 def index_put(x: Tensor, index: Tensor, src: Tensor) -> BenchCall:
-    return _update(lambda x, i, s: x.index_put_((i,), s, accumulate=True), x, index, src, "sum", True)
+    return _update(lambda x, i, s: x.index_put_((i,), s, accumulate=True), x, index, src, True)
 
 
 def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> BenchCall:
-    return _update(lambda x, i, s: x.scatter_add_(dim, i, s), x, index, src, "sum", True)
+    return _update(lambda x, i, s: x.scatter_add_(dim, i, s), x, index, src, True)
 
 
 def scatter_reduce(x: Tensor, index: Tensor, src: Tensor, how: str, dim: int = 0) -> BenchCall:
     return _update(
-        lambda x, i, s: x.scatter_reduce_(dim, i, s, how, include_self=False), x, index, src, how, False
+        lambda x, i, s: x.scatter_reduce_(dim, i, s, how, include_self=False), x, index, src, False
     )
 
 

@@ -38,7 +38,7 @@ class ChangingCall:
 
     def bind(self, inputs: Inputs) -> BenchCall:
         initial = inputs[0].clone() if self.adds_in_place else None
-        return BenchCall(self.run, inputs, floor_bytes=0, initial=initial, accumulates=self.adds_in_place)
+        return BenchCall(self.run, inputs, floor_bytes=0, initial=initial)
 
 
 @dataclass(frozen=True)

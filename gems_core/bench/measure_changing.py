@@ -129,7 +129,9 @@ def _run_each(run: Callable[..., object], batch: Sequence[Inputs]) -> None:
         run(*inputs)
 
 
-def _recorded(run: Callable[..., object], batch: Sequence[Inputs], scope: Scope) -> list[recording.CallRecord]:
+def _recorded(
+    run: Callable[..., object], batch: Sequence[Inputs], scope: Scope
+) -> list[recording.CallRecord]:
     """Recording takes every call through Python, so it has a pass of its own."""
     with scope(), gems.record() as log:
         _run_each(run, batch)

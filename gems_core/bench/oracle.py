@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gems_core.bench.calls import BenchCall
-from gems_core.checking.comparison import (
-    accumulation_error,
-    beyond,
-    comparable,
-    difference,
-    magnitudes,
-    unequal,
-    widened,
-)
+from gems_core.checking.comparison import difference, unequal
+from gems_core.checking.judge import Change, Judge, Results
+from gems_core.checking.reference import last_problem, lowering_of, results_of
+from gems_core.direct.intercept import capture
 from gems_core.errors import GemsError
+from gems_core.planning.stock import unobserved
 
-# Roundings mostly cancel, so accumulating in float32, in any order, stays well within this many.
-_ROUNDINGS = 64
-_STOCK_ERROR_MARGIN = 4
 POISON = 0xA5
 
 
@@ -32,25 +26,16 @@ class WrongResult(GemsError):
 
 
 class Oracle:
-    """What a call should return: stock's result, or the float64 one where it accumulates."""
+    """Holds the results of a call to the judge, and to stock's strides."""
 
     def __init__(self, call: BenchCall) -> None:
         self._call = call
-        self._bound: Tensor | None = None
         call.reset()
-        if call.accumulates:
-            self._exact = self._on_copies(widened)
-            scale = comparable(self._on_copies(magnitudes))
-            one_more_rounding = torch.finfo(call.args[0].dtype).eps / 2 * comparable(self._exact).abs()
-            self._bound = accumulation_error(scale, _ROUNDINGS, torch.float32) + one_more_rounding
-        result = call.run()
-        self._stock = result if call.initial is None else result.clone()
-
-    def _on_copies(self, copy: Callable[[Tensor], Tensor]) -> Tensor:
-        """The call's result, with `copy` of each operand that is floating-point or complex."""
-        return self._call.fn(
-            *(copy(x) if x.is_floating_point() or x.is_complex() else x for x in self._call.args)
-        )
+        reached = capture(call.fn, call.args, {})
+        problem, tolerance = last_problem(lowering_of(reached)), reached.overload.operator.tolerance
+        self._stock = results_of(call.run() if call.initial is None else call.run().clone())
+        judge = partial(Judge, partial(_on_stock, call, self._stock), problem=problem, tolerance=tolerance)
+        self._judges = {strict: judge(strict=strict) for strict in (True, False)}
 
     def prepare(self) -> None:
         """Restore the inputs, and spoil the memory that the next output is likely to get.
@@ -58,26 +43,31 @@ class Oracle:
         The allocator would otherwise hand a kernel that writes nothing an earlier right answer.
         """
         self._call.reset()
-        torch.full((self._stock.nbytes,), POISON, dtype=torch.uint8, device=self._stock.device)
+        _spoilt = [
+            torch.full((x.nbytes,), POISON, dtype=torch.uint8, device=x.device) for x in self._stock.values()
+        ]
 
-    def check(self, result: Tensor, *, strict: bool = True) -> None:
+    def check(self, returned: object, *, strict: bool = True) -> None:
         """Raise `WrongResult` unless the result is right.
 
         Without `strict`, other strides pass, as does an error of the order of stock's own, which
         is large for 16-bit sums.
         """
-        _require_same_type("result", result, self._stock)
-        if strict and _layout(result) != _layout(self._stock):
-            raise WrongResult(f"strides are {result.stride()}, not {self._stock.stride()}")
-        if self._bound is None:
-            _require_equal("result", result, self._stock)
-            return
-        wrong = difference(beyond(self._exact, result, self._bound), self._exact, result)
-        if wrong and (strict or not self._error(result) <= _STOCK_ERROR_MARGIN * self._error(self._stock)):
-            raise WrongResult(f"{wrong}, against float64")
+        results = results_of(returned)
+        with unobserved():
+            if fault := self._judges[strict].fault(results):
+                raise WrongResult(fault)
+        for label, stock in self._stock.items():
+            if strict and _layout(results[label]) != _layout(stock):
+                raise WrongResult(f"strides are {results[label].stride()}, not {stock.stride()}")
 
-    def _error(self, result: Tensor) -> Tensor:
-        return (result - self._exact).norm()
+
+def _on_stock(call: BenchCall, unchanged: Results, change: Change | None) -> Results:
+    if change is None:
+        return unchanged
+    first, *others = call.args
+    first = first if call.initial is None else call.initial.clone()
+    return results_of(call.fn(change.tensor(first, True), *(change.tensor(x, False) for x in others)))
 
 
 def check_step(outcome: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
@@ -116,7 +106,5 @@ def _require_same_type(name: str, actual: Tensor, expected: Tensor) -> None:
 
 
 def _require_equal(name: str, actual: Tensor, expected: Tensor) -> None:
-    if torch.equal(comparable(actual), comparable(expected)):  # Needs no memory, unlike the mask.
-        return
     if wrong := difference(unequal(expected, actual), expected, actual):
         raise WrongResult(f"{wrong}, in the {name}")

@@ -44,7 +44,13 @@ def prepare(backend: str | None, routing: str | None, peers: Sequence[str]) -> t
     versions = {"plugin": str(target.version), "torch": str(torch.__version__), "Triton": triton.__version__}
     today = datetime.now(timezone.utc).date().isoformat()
     report = Report(
-        name, target.hardware().name, routing, today, versions, list(peers), gate=not unavailable_reason(target)
+        name,
+        target.hardware().name,
+        routing,
+        today,
+        versions,
+        list(peers),
+        gate=not unavailable_reason(target),
     )
     return BenchSubject(name, target.device_type, routing), report
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-# For values that were combined in another order: one rounding of a 16-bit result, a few of a wider one.
-_TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5, torch.float64: 1e-12}
+from gems_core.symbolic.instructions import WORDS
+
+
+def is_inexact(values: Tensor) -> bool:
+    return values.is_floating_point() or values.is_complex()
 
 
 def comparable(values: Tensor) -> Tensor:
@@ -17,6 +20,13 @@ def comparable(values: Tensor) -> Tensor:
     return values.view(torch.uint8) if values.element_size() == 1 and values.dtype != torch.int8 else values
 
 
+def same_bits(expected: Tensor, actual: Tensor) -> bool:
+    """For two tensors of one dtype and shape. Unlike `unequal`, it needs no memory for a mask."""
+    expected, actual = comparable(expected), comparable(actual)
+    word = WORDS[actual.element_size()]
+    return torch.equal(expected.view(word), actual.view(word))
+
+
 def unequal(expected: Tensor, actual: Tensor) -> Tensor:
     """Where two tensors of one dtype differ. The sign of zero counts, and any NaN equals any other."""
     expected, actual = comparable(expected), comparable(actual)
@@ -24,34 +34,6 @@ def unequal(expected: Tensor, actual: Tensor) -> Tensor:
         return expected != actual
     same = (expected == actual) & (expected.signbit() == actual.signbit())
     return ~(same | (expected.isnan() & actual.isnan()))
-
-
-def far_apart(expected: Tensor, actual: Tensor) -> Tensor:
-    """Where two tensors of one dtype differ by more than rounding explains."""
-    expected, actual = comparable(expected), comparable(actual)
-    if not actual.is_floating_point():
-        return expected != actual
-    tolerance = _TOLERANCE[actual.dtype]
-    return ~torch.isclose(actual.double(), expected.double(), tolerance, tolerance, equal_nan=True)
-
-
-def widened(values: Tensor) -> Tensor:
-    """A copy of floating-point or complex `values`, in the widest dtype of their kind."""
-    return values.to(torch.complex128 if values.is_complex() else torch.float64, copy=True)
-
-
-def magnitudes(values: Tensor) -> Tensor:
-    """The size of each finite part of `values`, widened. Infinities and NaNs count as zero."""
-    sizes = widened(values)
-    comparable(sizes).nan_to_num_(0, 0, 0).abs_()
-    return sizes
-
-
-def accumulation_error(scale: Tensor, roundings: Tensor | int, accumulator: torch.dtype) -> Tensor:
-    """The most that so many roundings move a total which never exceeds `scale`, in any order."""
-    limits = torch.finfo(accumulator)
-    # Devices flush subnormal terms to zero.
-    return roundings * (limits.eps * scale + limits.tiny)
 
 
 def beyond(exact: Tensor, actual: Tensor, error: Tensor | float) -> Tensor:

@@ -38,11 +38,7 @@ def indices_of(target: Target, call: Call) -> list[Bounded]:
     """The indices of a call that has no plan, as far as its arguments make sense."""
     if not all(map(is_plain, tensors_of(call.args, call.kwargs))):
         return []
-    # That second parameter is how ATen spells a subscript.
-    if [parameter.kind for parameter in call.overload.schema.parameters[:2]] == [
-        "Tensor",
-        "List[Optional[Tensor]]",
-    ]:
+    if call.overload.schema.takes_a_subscript:
         return list(_advanced(*call.args[:2]))
     call.read(target.device_type)
     with contextlib.suppress(Unsupported):

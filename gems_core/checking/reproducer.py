@@ -14,7 +14,7 @@ from gems_core.backends.discovery import plugins
 from gems_core.checking.reference import HeldCall
 from gems_core.checking.snapshot import Snapshot, stored_shape
 from gems_core.errors import ConfigError
-from gems_core.planning.arguments import map_tensors
+from gems_core.planning.calls import map_tensors
 
 FORMAT = "gems reproducer"
 FORMAT_VERSION = 1

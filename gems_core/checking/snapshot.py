@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gems_core.operators.lowering import Operand
+from gems_core._compat.torch_private import const_data_ptr
+from gems_core.plugin import Operand
 from gems_core.problems.layout import MAX_ALIGNMENT, Shape
 
 
@@ -32,7 +33,7 @@ class Snapshot:
         shape, strides = tuple(tensor.shape), tensor.stride()
         distinct = tensor.as_subclass(Tensor).detach().as_strided(stored_shape(shape, strides), strides)
         stored = torch.empty(distinct.shape, dtype=tensor.dtype, device="cpu").copy_(distinct)
-        offset = tensor.data_ptr() % MAX_ALIGNMENT // tensor.element_size()
+        offset = const_data_ptr(tensor) % MAX_ALIGNMENT // tensor.element_size()
         return cls(stored, shape, strides, offset, tensor.device != device)
 
     def values(self) -> Tensor:
@@ -41,7 +42,7 @@ class Snapshot:
     def restored(self, device: torch.device | str) -> Tensor:
         """A new tensor with the original's values, strides and alignment."""
         dtype = self.stored.dtype
-        elements = self.offset + Operand(0, self.shape, self.strides, dtype).span // dtype.itemsize
+        elements = self.offset + Operand(self.shape, self.strides, dtype).span // dtype.itemsize
         memory = torch.empty(elements, dtype=dtype, device="cpu" if self.on_host else device)
         memory.as_strided(self.stored.shape, self.strides, self.offset).copy_(self.stored)
         return memory.as_strided(self.shape, self.strides, self.offset)

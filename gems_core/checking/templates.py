@@ -39,8 +39,10 @@ def check_templates(
         fresh = planner.route(inputs)
         replayed = [route for template in templates if (route := instantiate(template, inputs))]
         # By their text too, since 0.0 equals -0.0 and NaN equals nothing.
-        if wrong := next((route for route in replayed if route != fresh and repr(route) != repr(fresh)), None):
-            arguments = describe(call.signature, lambda position, _, inputs=inputs: inputs[position]).arguments  # type: ignore[misc]
+        if wrong := next(
+            (route for route in replayed if route != fresh and repr(route) != repr(fresh)), None
+        ):
+            arguments = _arguments(call.signature, inputs)
             found.fault = f"a template gives {wrong}\nwhere planning gives {fresh}\nfor {arguments}"
             break
         found.reused += bool(replayed) and isinstance(fresh, Served)
@@ -51,8 +53,14 @@ def check_templates(
     return found
 
 
-def _relatives(signature: Signature, inputs: Sequence[int], rng: random.Random, count: int) -> Iterator[list[int]]:
-    """Inputs of one signature. Each leap to an edge is followed by steps across it, which templates must notice."""
+def _arguments(signature: Signature, inputs: Sequence[int]) -> object:
+    return describe(signature, lambda position, is_size: inputs[position]).arguments
+
+
+def _relatives(
+    signature: Signature, inputs: Sequence[int], rng: random.Random, count: int
+) -> Iterator[list[int]]:
+    """Inputs of one signature. Each leap to an edge is followed by small steps across it."""
     is_size: dict[int, bool] = {}
 
     def position_itself(position: int, may_vary: bool) -> int:
@@ -84,7 +92,11 @@ def _relatives(signature: Signature, inputs: Sequence[int], rng: random.Random, 
 
 
 def _edge(rng: random.Random) -> int:
-    return rng.choice((0, 1, 2, 3)) if rng.random() < 0.12 else 2 ** rng.randint(2, 11) * rng.choice((1, 1, 3, 5))
+    return (
+        rng.choice((0, 1, 2, 3))
+        if rng.random() < 0.12
+        else 2 ** rng.randint(2, 11) * rng.choice((1, 1, 3, 5))
+    )
 
 
 def _filling(limit: int, chosen: int, sizes: dict[int, int], shapes: list[list[int]]) -> int:
@@ -109,4 +121,8 @@ def _other_number(number: int, rng: random.Random) -> int:
     if rng.random() < 0.6:
         return number
     # A float is among the inputs as its bits, of which these change the value by up to a factor of 16.
-    return number ^ rng.getrandbits(54) if abs(number) > _SIGN_AND_EXPONENT // 8 else number + rng.randint(-2, 40)
+    return (
+        number ^ rng.getrandbits(54)
+        if abs(number) > _SIGN_AND_EXPONENT // 8
+        else number + rng.randint(-2, 40)
+    )

@@ -9,21 +9,21 @@ import random
 import shlex
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gems_core.backends.target import Target
 from gems_core.caller import location
-from gems_core.checking.reference import HeldCall, fault
+from gems_core.checking.reference import HeldCall, fault, results_of
 from gems_core.checking.reproducer import Reproducer, encode
 from gems_core.checking.snapshot import Snapshot
 from gems_core.errors import ConfigError, VerificationError
 from gems_core.files import write_atomically
-from gems_core.operators.registry import Overload
-from gems_core.planning.arguments import Args, Kwargs, map_tensors
+from gems_core.planning.calls import Call, map_tensors, tensors_of
+from gems_core.planning.lowering import described, lower
 from gems_core.planning.routes import Served
-from gems_core.planning.stock import unobserved
 from gems_core.plugin import Config
 
 MAX_REPRODUCERS = 16
@@ -39,18 +39,19 @@ class Verifier:
     def picks(self) -> bool:
         return self._random.random() < self._share
 
-    def before(
-        self, route: Served, overload: Overload, args: Args, kwargs: Kwargs
-    ) -> Callable[[list[Tensor], Tensor], None]:
+    def before(self, call: Call, route: Served) -> Callable[[list[Tensor], Any], None]:
         """Note the operands. What this returns takes the route's tensors and result, and judges them."""
-        with unobserved():
-            held = map_tensors(lambda tensor: Snapshot.of(tensor, route.device), args, kwargs)
-        call = HeldCall(overload, *held, torch.are_deterministic_algorithms_enabled())
+        snapshots = map_tensors(lambda tensor: Snapshot.of(tensor, route.device), call.args, call.kwargs)
+        held = HeldCall(call.overload, *snapshots, call.signature.deterministic)
+        problems = lower(self._target, call.signature, described(call)).lowering.problems
+        own = tensors_of(call.args, call.kwargs)
 
-        def after(tensors: list[Tensor], result: Tensor) -> None:
-            with unobserved():
-                if wrong := fault(call, route.last_task, tensors, result):
-                    raise VerificationError(self._report(call, str(route.call.kernel), wrong))
+        def after(slots: list[Tensor], returned: Any) -> None:
+            unseen = {id(slots[slot]) for slot in route.written} - set(map(id, tensors_of([returned], {})))
+            written = [position for position, tensor in enumerate(own) if id(tensor) in unseen]
+            results = results_of(returned, own, written)
+            if wrong := fault(held, results, written, problems[-1] if problems else None, slots):
+                raise VerificationError(self._report(held, str(route.record.kernel), wrong))
 
         return after
 

@@ -99,7 +99,7 @@ def _with_progress(running: "Iterable[Result]", total: int) -> "list[Result]":
 
 
 def _print(report: "Report") -> None:
-    from gems_core.conformance.render import LEGEND, dtype_table, headline, kernels_used, totals
+    from gems_core.conformance.render import LEGEND, PINS, dtype_table, headline, kernels_used, totals
 
     header, *rows = dtype_table(report)
     table = Table(*header, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
@@ -109,6 +109,8 @@ def _print(report: "Report") -> None:
     Console(markup=False, highlight=False, width=240).print(table)
     kernels = ", ".join(f"{name} ({count:,})" for name, count in sorted(kernels_used(report).items()))
     typer.echo(f"\n{LEGEND}\nKernels that served: {kernels or 'none'}")
+    if report["pins"]:
+        typer.echo("\n  ".join([f"\n{PINS}", *report["pins"]]))
     for failure in report["failures"][:FAILURES_SHOWN]:
         typer.echo(f"\nFAILED {failure['id']}\n{failure['reason']}\n$ {failure['rerun']}")
     if len(report["failures"]) > FAILURES_SHOWN:

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gems_core.backends.discovery import plugins
 from gems_core.conformance.cases import CASES
 from gems_core.conformance.catalog import Selection
 from gems_core.conformance.checks import Call, Check, map_leaves
+from gems_core.conformance.drawing import drawn_declarations
 from gems_core.conformance.observe import conditions, copy_operands
-from gems_core.conformance.recipes import RECIPES
 from gems_core.conformance.suites.collisions import collision_checks
-from gems_core.conformance.suites.plugins import plugin_checks
+from gems_core.conformance.suites.samples import sample_checks
 from gems_core.conformance.suites.sweeps import sweep_checks
-from gems_core.direct.intercept import Captured, intercept
+from gems_core.direct.intercept import intercept
+from gems_core.operators.registry import built_in_names
+from gems_core.planning import calls
 
 
 class CaseCall(NamedTuple):
@@ -29,7 +30,7 @@ def case_calls(ops: Sequence[str] = (), *, sweeps: bool = False) -> Iterator[Cas
     """Each valid call of an operator that the edge cases make, on CPU tensors, ready for `gems.explain`.
 
     With `sweeps`, the calls of the layout, shape, dtype and contention checks follow. An operator that a
-    plugin adds gives its samples, if `ops` names it.
+    plugin adds gives its samples, or else its sweeps, if `ops` names it.
     """
     for _, made in calls_with_origins(ops, sweeps):
         yield made
@@ -37,12 +38,12 @@ def case_calls(ops: Sequence[str] = (), *, sweeps: bool = False) -> Iterator[Cas
 
 def calls_with_origins(ops: Sequence[str], sweeps: bool) -> Iterator[tuple[Call, CaseCall]]:
     """`case_calls`, each after the check's own call, which says under what conditions it is made."""
-    names, added = Selection(tuple(ops)).operator_names(), plugins().added
+    names = Selection(tuple(ops)).operator_names() if ops else built_in_names()
     checks = [check for check in CASES if check.served_by == "kernel"]
-    checks += [check for op in names if ops and op in added for check in plugin_checks(op, added[op])]
-    if sweeps:
-        checks += [check for op in names if op in RECIPES for check in sweep_checks(op, on_device=False)]
-        checks += collision_checks((), on_device=False)
+    for op in names:
+        checks += sample_checks(op)
+        if drawn_declarations(op) and (sweeps or not any(check.op == op for check in checks)):
+            checks += [*sweep_checks(op, on_device=False), *collision_checks(op, (), on_device=False)]
     for check in checks:
         call = check.build()
         yield from ((call, made) for made in _calls_of(check, call, names))
@@ -51,10 +52,12 @@ def calls_with_origins(ops: Sequence[str], sweeps: bool) -> Iterator[tuple[Call,
 def _calls_of(check: Check, call: Call, names: Sequence[str]) -> list[CaseCall]:
     found: list[CaseCall] = []
 
-    def note(made: Captured) -> Any:
-        result = made.stock(*made.args, **made.kwargs)
+    def note(made: calls.Call) -> Any:
+        result = made.overload.function(*made.args, **made.kwargs)
         if made.overload.operator.name in names:
-            found.append(CaseCall(check.id, made.stock, *map_leaves(_detached, (made.args, made.kwargs))))
+            found.append(
+                CaseCall(check.id, made.overload.function, *map_leaves(_detached, (made.args, made.kwargs)))
+            )
         return result
 
     # Some cases end in an error on purpose.

@@ -8,15 +8,18 @@ from fnmatch import fnmatchcase
 from gems_core.backends.discovery import plugins
 from gems_core.conformance.cases import CASES, LARGE
 from gems_core.conformance.checks import Check
-from gems_core.conformance.recipes import RECIPES
+from gems_core.conformance.drawing import drawn_declarations
 from gems_core.conformance.subject import Subject
+from gems_core.conformance.suites.accuracy import accuracy_checks
 from gems_core.conformance.suites.bounds import bounds_checks
 from gems_core.conformance.suites.collisions import collision_checks
 from gems_core.conformance.suites.fuzz import fuzz_checks
 from gems_core.conformance.suites.gradients import gradient_checks
 from gems_core.conformance.suites.opinfo import opinfo_checks
-from gems_core.conformance.suites.plugins import plugin_checks
+from gems_core.conformance.suites.repeatability import repeatability_checks
+from gems_core.conformance.suites.samples import sample_checks
 from gems_core.conformance.suites.sweeps import sweep_checks
+from gems_core.conformance.suites.templates import template_checks
 from gems_core.dispatch.settings import operator_names
 
 
@@ -56,18 +59,20 @@ def select(subject: Subject, selection: Selection) -> list[Check]:
 
 
 def _fixed_checks(op: str, subject: Subject, selection: Selection) -> Iterator[Check]:
-    if op not in RECIPES:
-        yield from plugin_checks(op, plugins().added[op])
+    yield from (check for check in (*CASES, *(LARGE if selection.large else ())) if check.op == op)
+    # The suites draw and lower calls to learn what an operator does, which another's rerun need not wait for.
+    if not selection.may_match(f"{op}/"):
         return
-    shared = (
-        *CASES,
-        *collision_checks(subject.atomics, subject.on_device),
-        *(LARGE if selection.large else ()),
-    )
-    yield from (check for check in shared if check.op == op)
+    yield from sample_checks(op)
+    yield from template_checks(op)
+    if not drawn_declarations(op):
+        return
     yield from sweep_checks(op, subject.on_device)
+    yield from collision_checks(op, subject.atomics, subject.on_device)
+    yield from accuracy_checks(op, subject)
+    yield from repeatability_checks(op, subject)
     yield from gradient_checks(op)
-    yield from bounds_checks(op)
-    # Importing OpInfo takes seconds, which the rerun of one failure need not wait for.
+    yield from bounds_checks(op, subject)
+    # Importing OpInfo takes seconds.
     if selection.may_match(f"{op}/opinfo/"):
         yield from opinfo_checks(op)

@@ -24,6 +24,10 @@ class Call:
     deterministic: bool = False
     # What defines the right answer, where stock PyTorch has no such function.
     reference: Callable[..., Any] | None = None
+    # As `Operator.tolerance`. With 0, the problem that the call is lowered to says what may differ.
+    tolerance: float = 0
+    # The keyword arguments that receive the results.
+    outs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,12 @@ class Check:
     quick: bool = False
     # An index is out of range, which ends a real device's context.
     out_of_range: bool = False
+    # With more than one, they must give the same bits wherever stock's runs do.
     runs: int = 1
+    # It runs with ``check_indices=False``, so that the kernel itself meets a bad index.
+    unchecked: bool = False
+    # If any, nothing runs: so many calls of other sizes are planned, from templates and afresh.
+    relatives: int = 0
 
     @property
     def op(self) -> str:
@@ -54,6 +63,8 @@ class Result:
     status: Status
     reason: str = ""
     kernels: tuple[str, ...] = ()
+    # The places that tie a plan to one value of a size.
+    pins: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, check: Check, status: Status, reason: str = "", kernels: tuple[str, ...] = ()) -> "Result":

@@ -1,6 +1,6 @@
 """Say how two observations differ, or nothing if they agree."""
 
-from gems_core.checking.comparison import difference, far_apart, unequal
+from gems_core.checking.judge import Judge
 from gems_core.conformance.observe import Observation
 
 
@@ -28,12 +28,6 @@ def fact_difference(expected: Observation, actual: Observation, ignore: tuple[st
     return None
 
 
-def value_difference(expected: Observation, actual: Observation, *, rounds: bool = False) -> str | None:
-    for label, wanted in expected.values.items():
-        got = actual.values.get(label)
-        if got is None or got.shape != wanted.shape:
-            return f"{label} has changed size or cannot be read"
-        wanted = wanted.to(got.dtype)
-        if wrong := difference((far_apart if rounds else unequal)(wanted, got), wanted, got):
-            return f"{label}: {wrong}"
-    return None
+def bit_difference(first: Observation, second: Observation) -> str | None:
+    """Between two runs of one call."""
+    return Judge(lambda _: first.values).fault(second.values)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gems_core as gems
 from gems_core.conformance.calls import calls_with_origins
 from gems_core.conformance.observe import conditions
-from gems_core.conformance.subject import Subject
+from gems_core.conformance.subject import Subject, enabled_router
 from gems_core.errors import BackendError
 
 
@@ -38,6 +38,7 @@ def compile_cases(
     from gems_core.runtime.offline import variants
 
     with Subject.find(backend, True, profile).serving():
+        driver = enabled_router().target.driver
         plans, origins = [], {}
         for origin, call in calls_with_origins(ops, sweeps):
             with conditions(origin):
@@ -49,7 +50,7 @@ def compile_cases(
                     plans.append((offer.plan, offer._operands))
                     origins.update({id(step): (offer.kernel, call.id) for step in offer.plan.steps})
     compiled = []
-    for function, args, launch in variants(plans):
+    for function, args, launch in variants(plans, driver):
         kernel, case = origins[id(launch)]
         try:
             binary = compile_offline(function, args, launch.options, target)

@@ -1,26 +1,40 @@
-"""The one judge: run a check on stock PyTorch and on a backend, and give the verdict."""
+"""Run a check on stock PyTorch and on a backend, and give the verdict."""
 
 import dataclasses
 import re
 from collections.abc import Sequence
+from functools import partial
 
-import torch
-
-from gems_core.conformance.checks import Call, Check, Result, describe, leaves
-from gems_core.conformance.compare import error_difference, error_text, fact_difference, value_difference
-from gems_core.conformance.observe import HALF_PRECISION, Observation, is_usable, observe
+import gems_core as gems
+from gems_core.checking.judge import DEFAULT_TOLERANCE, Change, Judge, Results
+from gems_core.conformance.checks import Call, Check, Result, describe
+from gems_core.conformance.compare import bit_difference, error_difference, error_text, fact_difference
+from gems_core.conformance.observe import Observation, conditions, copy_operands, is_usable, observe
 from gems_core.conformance.subject import Subject
-from gems_core.planning import recording
+from gems_core.conformance.suites.templates import judge_templates
+from gems_core.errors import IndexRangeError
+from gems_core.planning.recording import CallRecord
+from gems_core.problems.leeway import leeway_of
 
+# In the reason for a call that went to stock PyTorch because the compiler refused a kernel.
+COMPILE_FAILURE = "failed to compile"
+# A race seldom ends alike so many times in a row.
+_STOCK_RUNS = 12
 # How the CPU words an index value out of range, as opposed to a bad dimension or shape.
 OUT_OF_RANGE = re.compile(r"index -?\d+ is out of bounds|index out of range|out of DATA bounds")
 
 
 def judge(check: Check, subject: Subject) -> Result:
     """Run `check`. Overrides must be off, because stock PyTorch supplies the right answer."""
+    if check.relatives:
+        wrong, pins = judge_templates(check, subject)
+        return (
+            failure(check, subject, wrong)
+            if wrong
+            else dataclasses.replace(Result.of(check, "passed"), pins=pins)
+        )
     call = check.build()
-    stock_call = dataclasses.replace(call, function=call.reference or call.function)
-    on_cpu = observe(stock_call, "cpu")
+    on_cpu = observe(_on_stock(call), "cpu")
     if "INTERNAL ASSERT FAILED" in error_text(on_cpu.error):
         return Result.of(check, "skipped", "stock PyTorch fails an internal assert, so there is no answer")
     out_of_range = on_cpu.error is not None and bool(OUT_OF_RANGE.search(str(on_cpu.error)))
@@ -29,23 +43,29 @@ def judge(check: Check, subject: Subject) -> Result:
 
     # A second run takes the cached plan, and costs little on a device.
     runs = max(check.runs, 2 if subject.on_device else 1)
-    with subject.serving() as log:
+    with subject.serving(check_indices=False if check.unchecked else None) as log:
         seen = [observe(call, subject.device)]
         while len(seen) < runs and seen[-1].error is None:
             seen.append(observe(call, subject.device))
     served = [entry for entry in log.calls if entry.outcome == "served"]
     kernels = tuple(sorted({name for entry in served for name in str(entry.kernel).split("+")} - {"none"}))
+    refused = [str(entry.reason) for entry in log.calls if COMPILE_FAILURE in str(entry.reason)]
 
-    if out_of_range:
-        fault = _bounds_fault(on_cpu, seen[0], subject)
+    fault: str | None
+    if refused:
+        fault = refused[0]
+    elif out_of_range:
+        fault = _bounds_fault(
+            check, on_cpu, seen[0], subject, declined=any(e.outcome == "cannot" for e in log.calls)
+        )
     elif not is_usable(subject.device):
         # The CPU lets some invalid calls pass, such as an index into an empty axis, that a device asserts on.
         if not served and (on_cpu.error is not None or log.calls):
             return Result.of(check, "skipped", "stock PyTorch ends the device's context on this invalid call")
         fault = f"the device's context has ended: {error_text(seen[-1].error)}"
     else:
-        fault = _fault(stock_call, on_cpu, seen, subject, bool(served))
-    if fault is None and seen[0].error is None:
+        fault = _fault(check, call, on_cpu, seen, subject, bool(served))
+    if fault is None and seen[0].error is None and not out_of_range:
         fault = _routing_fault(check, log.calls)
     if fault is not None:
         return failure(check, subject, f"{fault}\nin {describe(call)}", kernels)
@@ -64,49 +84,86 @@ def failure(check: Check, subject: Subject, reason: str, kernels: tuple[str, ...
     return Result.of(check, "expected failure", excuse, kernels)
 
 
-def _bounds_fault(on_cpu: Observation, actual: Observation, subject: Subject) -> str | None:
+def _bounds_fault(
+    check: Check, on_cpu: Observation, actual: Observation, subject: Subject, declined: bool
+) -> str | None:
     # Operands are not compared: stock, too, has written some of them when it meets the index.
-    if not subject.on_device:
+    got = error_text(actual.error)
+    if not subject.on_device and not check.unchecked:
         return error_difference(on_cpu, actual)
-    if subject.device_assert and "assert" not in error_text(actual.error):
-        return f"expected a device-side assert, got {error_text(actual.error)}"
-    if not subject.device_assert and not is_usable(subject.device):
-        return f"an index out of range made the device fault: {error_text(actual.error)}"
-    return None
+    # Stock PyTorch has met the index, and answers for it.
+    if declined or (not subject.on_device and OUT_OF_RANGE.search(got)):
+        return None
+    if subject.device_assert:
+        return None if "assert" in got.lower() else f"expected a device-side assert, got {got}"
+    if check.unchecked:
+        return None if actual.error is None else f"an index out of range made the kernel fault: {got}"
+    return None if isinstance(actual.error, IndexRangeError) else f"expected an IndexRangeError, got {got}"
+
+
+def _problem(call: Call, subject: Subject) -> object:
+    """The problem that gives the result of a served call, as the backend gets it."""
+    args, kwargs = copy_operands(call, subject.device)
+    with subject.serving(), conditions(call):
+        candidates = gems.explain(call.function, *args, **kwargs).candidates
+    return candidates[-1].problem if candidates else None
 
 
 def _fault(
-    stock_call: Call, on_cpu: Observation, seen: list[Observation], subject: Subject, served: bool
+    check: Check, call: Call, on_cpu: Observation, seen: list[Observation], subject: Subject, served: bool
 ) -> str | None:
+    stock_call = _on_stock(call)
     # Errors and strides are those of stock on the same device, unless it lacks what a kernel supplied.
     local = observe(stock_call, subject.device) if subject.on_device else on_cpu
     if local.error is not None and on_cpu.error is None and seen[0].error is None and served:
         local = on_cpu
-    oracle: Observation | None = on_cpu if on_cpu.error is None and local.error is None else local
-    if stock_call.rounds and on_cpu.error is None and local.error is None and _has_halves(stock_call):
-        if served:
-            oracle = observe(stock_call, "cpu", widen=True)
-        elif subject.on_device:
-            # Stock rounds after every 16-bit update, in an order that differs from run to run.
-            oracle = None
-
-    ignore = ("strides",) if stock_call.reference else ()
     for actual in seen:
-        fault = error_difference(local, actual) or fact_difference(local, actual, ignore)
-        if fault is None and oracle is not None:
-            fault = value_difference(oracle, actual, rounds=stock_call.rounds)
-        if fault is None and stock_call.deterministic and (change := value_difference(seen[0], actual)):
-            fault = f"two runs differ under the deterministic flag: {change}"
-        if fault is not None:
+        ignore = ("strides",) if call.reference else ()
+        if fault := error_difference(local, actual) or fact_difference(local, actual, ignore):
             return fault
-    return None
+
+    valid = on_cpu.error is None and local.error is None
+    asks_the_problem = valid and served and not call.tolerance and (call.rounds or check.runs > 1)
+    problem = _problem(call, subject) if asks_the_problem else None
+    must_repeat = call.deterministic or getattr(problem, "deterministic", False)
+    changes = [(actual, change) for actual in seen[1:] if (change := bit_difference(seen[0], actual))]
+    if changes and must_repeat:
+        return f"two runs differ where the result must repeat: {changes[0][1]}"
+    if changes and check.runs > 1 and served and _repeats(stock_call, local, subject):
+        return f"two runs differ, and stock PyTorch's do not: {changes[0][1]}"
+
+    # Any of several assigned values may win a race, and a call that stock took has stock's own races.
+    races = getattr(problem, "order_shows", False) and not must_repeat
+    if (races and not leeway_of(problem).accumulator) or (call.rounds and subject.on_device and not served):
+        return None
+    values = Judge(
+        partial(_values, stock_call, "cpu", on_cpu) if valid else lambda _: local.values,
+        partial(_values, stock_call, subject.device, local) if valid and subject.on_device else None,
+        problem=problem,
+        tolerance=(call.tolerance or DEFAULT_TOLERANCE * (call.rounds and not problem))
+        if valid and served
+        else 0,
+    )
+    distinct = (seen[0], *(actual for actual, _ in changes))
+    return next(filter(None, (values.fault(actual.values) for actual in distinct)), None)
 
 
-def _has_halves(call: Call) -> bool:
-    return any(isinstance(x, torch.Tensor) and x.dtype in HALF_PRECISION for _, x in leaves(call.args))
+def _on_stock(call: Call) -> Call:
+    return dataclasses.replace(call, function=call.reference or call.function)
 
 
-def _routing_fault(check: Check, calls: Sequence[recording.Call]) -> str | None:
+def _values(call: Call, device: str, unchanged: Observation, change: Change | None) -> Results:
+    seen = unchanged if change is None else observe(call, device, change)
+    if seen.error is not None:
+        raise seen.error
+    return seen.values
+
+
+def _repeats(stock_call: Call, first: Observation, subject: Subject) -> bool:
+    return not any(bit_difference(first, observe(stock_call, subject.device)) for _ in range(_STOCK_RUNS))
+
+
+def _routing_fault(check: Check, calls: Sequence[CallRecord]) -> str | None:
     if any(entry.outcome != "served" and not entry.reason for entry in calls):
         return "a call was declined without a reason"
     own = [entry for entry in calls if entry.op == check.op]

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from gems_core.checking.judge import Change
 from gems_core.conformance.checks import Call, leaves, map_leaves
-from gems_core.planning.stock import deterministic_mode
+from gems_core.planning.stock import deterministic_mode, unobserved
 
-HALF_PRECISION = (torch.float16, torch.bfloat16)
 _LIBRARIES = {"gems_core", "torch", "triton", "numpy", *sys.stdlib_module_names}
 
 
@@ -30,9 +30,10 @@ class Observation:
     values: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-def observe(call: Call, device: str, *, widen: bool = False) -> Observation:
-    """Run `call` on `device`. With `widen`, 16-bit floats become float64 first."""
-    args, kwargs = copy_operands(call, device, widen)
+def observe(call: Call, device: str, change: Change | None = None) -> Observation:
+    """Run `call` on `device`, after any `change` to its operands."""
+    with unobserved():
+        args, kwargs = copy_operands(call, device, change)
     operands = {
         label: value
         for label, value in (*leaves(args, "args"), *leaves(kwargs, "kwargs"))
@@ -51,13 +52,14 @@ def observe(call: Call, device: str, *, widen: bool = False) -> Observation:
         seen.error = error.with_traceback(None)
         if not is_usable(device):
             return seen
-    else:
-        for label, value in leaves(returned, "result"):
-            result = torch.as_tensor(value).detach()
-            seen.facts[label] = _facts(result, operands)
-            seen.values[label] = result.to_dense().cpu().resolve_conj()
-    for label, operand in watched.items():
-        seen.values[f"the memory of {label}"] = _memory(operand).cpu()
+    with unobserved():
+        for label, value in () if seen.error else leaves(returned, "result"):
+            if value is not None:
+                result = torch.as_tensor(value).detach()
+                seen.facts[label] = _facts(result, operands)
+                seen.values[label] = result.to_dense().cpu().resolve_conj()
+        for label, operand in watched.items():
+            seen.values[f"the memory of {label}"] = _memory(operand).cpu()
     return seen
 
 
@@ -95,26 +97,31 @@ def is_usable(device: str) -> bool:
     return True
 
 
-def copy_operands(call: Call, device: str, widen: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def copy_operands(
+    call: Call, device: str, change: Change | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The call's arguments on `device`, with their strides, offsets and shared memory kept."""
     buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def moved(values: torch.Tensor) -> torch.Tensor:
+        return (change.tensor(values, is_first=not buffers) if change else values).to(device, copy=True)
 
     def copy(value: Any) -> Any:
         if isinstance(value, torch.device):
             return device
         if not isinstance(value, torch.Tensor):
             return value
-        dtype = torch.float64 if widen and value.dtype in HALF_PRECISION else value.dtype
         if value.layout != torch.strided:
-            return value.to(device, dtype, copy=True)
+            return moved(value)
         key = (value.untyped_storage().data_ptr() or id(value), value.dtype)
         if key not in buffers:
-            buffers[key] = _memory(value).to(device, dtype, copy=True)
-        twin = torch.empty(0, dtype=dtype, device=device)
+            buffers[key] = moved(_memory(value))
+        twin = buffers[key].new_empty(0)
         twin.set_(buffers[key].untyped_storage(), value.storage_offset(), value.shape, value.stride())
         return (twin.conj() if value.is_conj() else twin).requires_grad_(value.requires_grad)
 
-    return map_leaves(copy, call.args), map_leaves(copy, call.kwargs)
+    args = tuple(map(change.number, call.args)) if change else call.args
+    return map_leaves(copy, args), map_leaves(copy, call.kwargs)
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from gems_core.text import printable
 
 MARKS = {"passed": "", "declined": "d", "failed": "F", "expected failure": "x", "skipped": "s"}
 LEGEND = "Checks passed; d declined with the result intact, F failed, x failed as expected, s skipped."
+PINS = "These places tie a plan to one value of a size, so each new value is planned again in Python:"
 SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
@@ -68,6 +69,8 @@ def markdown(report: Report) -> str:
     ]
     if reasons:
         parts += ["## Reasons", _table([["operator", "status", "checks", "reason"], *reasons])]
+    if report.get("pins"):
+        parts += ["## Pinned sizes", PINS, "\n".join(f"- {_escape(place)}" for place in report["pins"])]
     if report["failures"]:
         parts.append("## Failures")
     for failure in report["failures"]:

@@ -16,6 +16,7 @@ from gems_core.conformance.subject import Subject
 FORMAT, VERSION = "gems-check", 1
 # The column for checks that mix dtypes.
 MIXED = "mixed"
+NO_KERNEL = "no kernel ran in any check"
 
 Report = dict[str, Any]
 
@@ -25,17 +26,12 @@ def build_report(subject: Subject, selection: Selection, results: Iterable[Resul
     counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     kernels: dict[str, Counter[str]] = defaultdict(Counter)
     reasons: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    failures = []
-    for result in sorted(results, key=lambda result: result.id):
+    results = sorted(results, key=lambda result: result.id)
+    for result in results:
         totals[result.status] += 1
         counts[result.op][result.dtype or MIXED][result.status] += 1
         kernels[result.op].update(result.kernels)
-        if result.status == "failed":
-            rerun = rerun_command(subject, result.id)
-            failures.append(
-                {"id": result.id, "reason": result.reason, "kernels": result.kernels, "rerun": rerun}
-            )
-        elif result.status != "passed":
+        if result.status not in ("passed", "failed"):
             reasons[result.op][result.status][result.reason] += 1
     return {
         "format": FORMAT,
@@ -60,8 +56,21 @@ def build_report(subject: Subject, selection: Selection, results: Iterable[Resul
             }
             for op in counts
         },
-        "failures": failures,
+        "pins": sorted({place for result in results for place in result.pins}),
+        "failures": [
+            {"id": name, "reason": reason, "kernels": used, "rerun": rerun_command(subject, name)}
+            for name, reason, used in _failures(results)
+        ],
     }
+
+
+def _failures(results: list[Result]) -> list[tuple[str, str, tuple[str, ...]]]:
+    """The checks that failed. A run in which stock PyTorch took every call fails too."""
+    failed = [(result.id, result.reason, result.kernels) for result in results if result.status == "failed"]
+    declined = [result for result in results if result.status == "declined"]
+    if failed or not declined or any(result.kernels for result in results):
+        return failed
+    return [(declined[0].id, f"{NO_KERNEL}: {declined[0].reason}", ())]
 
 
 def _triton_version() -> str:
@@ -78,7 +87,7 @@ def rerun_command(subject: Subject, check_id: str) -> str:
         words += ["--simulate", *(["--profile", subject.profile] if subject.profile else [])]
     if family == "fuzz":
         seed, number = detail.rsplit("-", 1)
-        words += ["--fuzz", str(int(number) + 1), "--seed", seed]
+        words += ["--ops", op, "--fuzz", str(int(number) + 1), "--seed", seed]
     else:
         words += ["--ops", op, *(["--large"] if family == "large" else [])]
     return shlex.join([*words, "--only", check_id])

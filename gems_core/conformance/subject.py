@@ -10,6 +10,8 @@ import torch
 import gems_core as gems
 from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve
+from gems_core.dispatch.router import Router
+from gems_core.dispatch.session import active
 from gems_core.errors import BackendError
 from gems_core.planning.recording import Log
 
@@ -24,7 +26,9 @@ class Subject:
     hardware: str
     atomics: frozenset[tuple[str, torch.dtype]]
     device_assert: bool
+    """Kernels stop the device at a bad index, so gems does not check indices for them."""
     expected_failures: Mapping[str, str]
+    stock_wins_below: Mapping[str, int]
 
     @classmethod
     def find(cls, backend: str | None, simulate: bool | None = None, profile: str | None = None) -> "Subject":
@@ -47,8 +51,9 @@ class Subject:
             device=target.device_type,
             hardware=hardware.name,
             atomics=frozenset(hardware.atomics),
-            device_assert=hardware.device_assert,
+            device_assert="debug" in hardware.assert_options(),
             expected_failures=dict(target.backend.expected_failures),
+            stock_wins_below={op: target.smallest_served(op) for op in plugins().operators},
         )
 
     @property
@@ -63,7 +68,7 @@ class Subject:
             require_interpreter()
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[Log]:
+    def serving(self, check_indices: bool | None = None) -> Iterator[Log]:
         """Send every call that it can take to the backend, and yield the log of calls."""
         with (
             gems.use(
@@ -74,6 +79,7 @@ class Subject:
                 fallback="allow",
                 simulate=self.simulated,
                 profile=self.profile,
+                check_indices=check_indices,
             ),
             gems.record() as log,
         ):
@@ -84,3 +90,10 @@ class Subject:
         return next(
             (why for glob, why in self.expected_failures.items() if fnmatchcase(check_id, glob)), None
         )
+
+
+def enabled_router() -> Router:
+    """The one that `Subject.serving` has put in place."""
+    session = active()
+    assert session is not None and session.router is not None
+    return session.router

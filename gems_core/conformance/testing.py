@@ -6,10 +6,14 @@ from fnmatch import fnmatchcase
 
 from gems_core.conformance.catalog import Selection, select
 from gems_core.conformance.checks import Result
-from gems_core.conformance.recipes import RECIPES
-from gems_core.conformance.report import rerun_command
+from gems_core.conformance.report import NO_KERNEL, rerun_command
 from gems_core.conformance.runner import run_here, run_in_workers
 from gems_core.conformance.subject import Subject
+from gems_core.operators.registry import built_in_names
+from gems_core.operators.updates import COMPLEX_ARITHMETIC
+
+# The core leaves these calls to stock PyTorch before any backend is asked.
+_CORES_REASONS = (COMPLEX_ARITHMETIC,)
 
 
 def conformance_test(
@@ -30,13 +34,14 @@ def conformance_test(
     """A pytest test with one item for each operator. Assign it to a name that starts with `test_`.
 
     The arguments up to `jobs` are those of `gems check`, but `ops` defaults to the built-in operators.
+    It fails if a kernel does not compile, or if an operator's calls are declined and no kernel runs.
     With `kernels`, a prefix of kernel names or several, no other kernel may serve and no call may be
     declined. `may_decline` lists exceptions, as globs over a check's id or the reason for declining it.
     """
     import pytest
 
     selection = Selection(_several(ops), _several(only), quick, large, fuzz, seed)
-    names = selection.operator_names() if ops else list(RECIPES)
+    names = selection.operator_names() if ops else built_in_names()
     excuses = _several(may_decline)
 
     @pytest.mark.parametrize("op", names)
@@ -47,7 +52,7 @@ def conformance_test(
         checks = select(subject, own)
         if not checks:
             pytest.skip(f"no check of {op} is selected")
-        results = run_in_workers(subject, own, checks, jobs) if jobs else run_here(subject, checks)
+        results = list(run_in_workers(subject, own, checks, jobs) if jobs else run_here(subject, checks))
         complaints = [
             f"{result.id}: {complaint}\n  {rerun_command(subject, result.id)}"
             for result in results
@@ -57,6 +62,11 @@ def conformance_test(
             pytest.fail(
                 f"{len(complaints)} of {len(checks)} checks failed\n\n" + "\n\n".join(complaints), False
             )
+        declined = next((result for result in results if _is_unexcused_decline(result, excuses)), None)
+        if declined and not any(result.kernels for result in results):
+            pytest.fail(f"{NO_KERNEL}: {declined.reason}\n  {rerun_command(subject, declined.id)}", False)
+        if all(result.status == "skipped" for result in results):
+            pytest.skip(results[0].reason)
 
     return test
 
@@ -74,8 +84,9 @@ def _complaint(
         return None
     if strangers := [name for name in result.kernels if not name.startswith(kernels)]:
         return f"served by {', '.join(strangers)}"
-    # The core itself leaves some operations on complex numbers to stock PyTorch.
-    excused = str(result.dtype).startswith("complex") or any(
-        fnmatchcase(text, glob) for glob in may_decline for text in (result.id, result.reason)
-    )
-    return f"declined: {result.reason}" if result.status == "declined" and not excused else None
+    return f"declined: {result.reason}" if _is_unexcused_decline(result, may_decline) else None
+
+
+def _is_unexcused_decline(result: Result, may_decline: Sequence[str]) -> bool:
+    excused = any(fnmatchcase(text, glob) for glob in may_decline for text in (result.id, result.reason))
+    return result.status == "declined" and result.reason not in _CORES_REASONS and not excused

@@ -17,10 +17,10 @@ from torch.autograd.forward_ad import unpack_dual
 from gems_core._compat.torch_private import (
     LocalDispatchMode,
     call_composite,
-    reaches_composite,
     hide_from_dynamo,
     is_plain,
     overload_name,
+    reaches_composite,
     under_dispatch_mode,
     under_function_transform,
 )
@@ -138,7 +138,11 @@ class DirectOperator:
     def __init__(self, namespace: str, name: str, flags: Mapping[str, Any]) -> None:
         homes = (torch, torch.Tensor) if namespace == "aten" else ()
         # A function of that name that is written in Python may be another operator altogether.
-        bindings = (f for home in homes if inspect.isbuiltin(f := getattr(home, name, None)) or inspect.ismethoddescriptor(f))
+        bindings = (
+            f
+            for home in homes
+            if inspect.isbuiltin(f := getattr(home, name, None)) or inspect.ismethoddescriptor(f)
+        )
         self._function: Any = next(bindings, getattr(getattr(torch.ops, namespace), name))
         self.__name__, self._flags = name, flags
         self.__doc__ = f"``{name}`` as in torch, run on a gems kernel."

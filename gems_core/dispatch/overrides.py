@@ -39,7 +39,7 @@ class _Override:
         self.gate: Gate | None = None
         self.is_registered = False
         self._serial = next(_serials)
-        """It stands in the dispatcher's list as a line number, and so tells one override's kernels from another's."""
+        """The dispatcher lists it as a line number, which tells one override's kernels from another's."""
         self._registrar = dispatcher.new_registrar(overload.schema.namespace, self._serial)
         # Nothing lies below a device's key, and having the dispatcher pass the set costs on every call.
         self._keys = dispatcher.key_set(key)
@@ -146,7 +146,7 @@ _running: list[Any] = []
 
 
 def install(router: Router | None, overloads: Iterable[Overload]) -> None:
-    """Route exactly `overloads` through `router`. The first time on a machine, this waits for the gate's build."""
+    """Route exactly `overloads` through `router`. The first call on a machine builds the gate."""
     wanted = {(o.qualified_name, router.target.dispatch_key): o for o in overloads} if router else {}
     libraries = libraries_for(router.target) if router and router.gated and wanted else None
     with _changing, _overriding():

@@ -66,7 +66,7 @@ class Router:
         if reason := self.refusal(call):
             return self.decline(call, declined(call.overload, "cannot", reason))
         if routes.overlaps(route, call.tensors):
-            # Overlapping operands go to stock under every policy: a trial on a spare output would not overlap.
+            # These go to stock under every policy: a trial on a spare output would not overlap.
             return self.decline(call, declined(call.overload, "invalid", "the operands overlap in memory"))
         if route.resized:
             for out in route.resized:
@@ -120,7 +120,7 @@ class Router:
         return self._asserts[device]
 
     def _check_indices(self, call: Call, route: Served) -> tuple[Any] | None:
-        """Raise for an index out of range. In simulation the error is stock's, or its result if it has none."""
+        """Raise for an index out of range. In simulation, stock gives the error, or else the result."""
         fault = first_fault(call.overload, bounded(route.index_ranges, call.tensors))
         if fault and self.target.simulated and not self.check_indices:
             _raise_if_stock_rejects(call)

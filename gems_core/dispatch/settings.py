@@ -12,7 +12,6 @@ from gems_core.variables import FALLBACKS, ROUTINGS, choice, given, one_of, shar
 Names = str | Iterable[str]
 
 
-
 def gate_allowed() -> bool:
     return switch(None, "gate", default=True)
 

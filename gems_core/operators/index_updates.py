@@ -110,7 +110,7 @@ def _draw_index_fill(d: Draw) -> Arguments:
     return (
         drawn.target(d),
         dim,
-        drawn.vector_index(d, dim, dtype=torch.int64, wrap=True),
+        drawn.vector_index(d, dim, dtype=torch.int64, wrap=not d.differentiable),
         drawn.fill_value(d),
     ), {}
 

@@ -21,7 +21,7 @@ def operator(function: Any, problem: type, **fields: Any) -> Callable[[Function]
     """Declare the lowering below as an `Operator`. Unless `fields` say otherwise, it gives stock's bits."""
 
     def declare(lower: Function) -> Function:
-        defaults = {"tolerance": 0, "probe_dtypes": True}
+        defaults: dict[str, Any] = {"tolerance": 0, "probe_dtypes": True}
         _declared.append(Operator(function=function, problem=problem, lower=lower, **defaults | fields))
         return lower
 
@@ -34,6 +34,10 @@ def built_in() -> tuple[Operator, ...]:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{__package__}.{module.name}")
     return tuple(sorted(_declared, key=lambda declared: declared.lower.__module__))
+
+
+def built_in_names() -> list[str]:
+    return list(dict.fromkeys(declared.name for declared in built_in()))
 
 
 class Overload:

@@ -23,7 +23,7 @@ _SCATTER_REDUCTIONS: dict[str, Reduction] = {**REDUCTIONS, "sum": "sum", "max": 
 
 def _draw_operands(d: Draw) -> tuple[Any, ...]:
     dim = d.dim()
-    index, spare = drawn.full_index(d, dim), d.chance(0.3)
+    index, spare = drawn.full_index(d, dim), d.chance(0.3) and not d.differentiable
     return drawn.target(d), dim, index, drawn.terms(d, tuple(size + spare for size in index.shape))
 
 

@@ -105,7 +105,11 @@ def _as_offered(kernel: Kernel, problem: Hashable, hardware: Hardware, config: C
     space, offered = kernel.space(problem, hardware) if kernel.space else {}, dict(config)
     for name, value in config.items():
         # 1 equals True, and is not meant by it.
-        same = [own for own in space.get(name, ()) if own == value and (type(own) is bool) == (type(value) is bool)]
+        same = [
+            own
+            for own in space.get(name, ())
+            if own == value and (type(own) is bool) == (type(value) is bool)
+        ]
         if name != "kernel":
             if not same:
                 return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from gems_core.backends.target import Target
 from gems_core.errors import BackendError
 from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Call, Described, Signature, describe, tensors_of
-from gems_core.plugin import Decline, Operand, Task, is_contiguous, output, require, solve
+from gems_core.plugin import Decline, Hardware, Operand, Task, is_contiguous, output, require, solve
 from gems_core.plugin.lowering import BoundProblem, Lowering, current
 from gems_core.plugin.operands import Unsupported
 
@@ -54,19 +56,27 @@ def size_of(overload: Overload, call: Described) -> int | None:
 
 def lower(target: Target, signature: Signature, call: Described) -> Lowered:
     """Raises `Unsupported` for a call that is stock PyTorch's to serve or to reject."""
+    device = signature.device
+    if device is None or device.type != target.device_type:
+        raise Unsupported(
+            next(iter(call.obstacles), f"the operands are not on a {target.device_type} device")
+        )
+    contiguous = (
+        not target.simulated and signature.overload.operator.name in target.backend.contiguous_results
+    )
+    return lower_for(target.hardware(device.index or 0), signature, call, contiguous)
+
+
+def lower_for(hardware: Hardware, signature: Signature, call: Described, contiguous: bool = False) -> Lowered:
     overload, device, schema = signature.overload, signature.device, signature.overload.schema
     if call.obstacles:
         raise Unsupported(call.obstacles[0])
-    if device is None or device.type != target.device_type:
-        raise Unsupported(f"the operands are not on a {target.device_type} device")
     destinations, written = (
         tensors_of([call.arguments[p.name] for p in parameters], {}, Operand)
         for parameters in (schema.destinations, schema.written)
     )
-    contiguous = not target.simulated and overload.operator.name in target.backend.contiguous_results
-    hardware = target.hardware(device.index or 0)
     lowering = Lowering(
-        device,
+        device or torch.get_default_device(),
         hardware,
         signature.deterministic,
         call.tensors,

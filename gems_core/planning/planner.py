@@ -66,7 +66,7 @@ class Planner:
         tape = Tape(inputs)
         try:
             traced = self._route(describe(self._signature, tape.input))
-            # A number that hides from `map_traced` in a plugin's own class gets its guard from this comparison.
+            # This comparison also guards a number that `map_traced` misses in a plugin's own class.
             if map_traced(value_of, traced) == route:
                 return Template(tape, traced)
             self.untraced = (

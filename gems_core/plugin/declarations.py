@@ -60,7 +60,7 @@ class Backend:
     expected_failures: Mapping[str, str] = field(default_factory=dict)
     """Conformance checks that are known to fail, as glob patterns, each with its reason."""
     refuses: Callable[[torch.Tensor], str | None] | None = None
-    """Why no kernel may touch this tensor, such as a format that its strides do not describe; else None. It is
+    """Why no kernel may touch this tensor, such as a format that strides do not describe; else None. It is
     asked of every operand on the device, before each call that a kernel would serve."""
     contiguous_results: frozenset[str] = frozenset()
     """The operators whose results are contiguous in this device's stock PyTorch, whatever CUDA's would be."""

@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 __all__ = [
+    "accumulate",
     "checked_index",
     "combine",
     "finish",
+    "finite_bits",
     "from_ordered",
     "identity",
     "lanes",
@@ -143,6 +145,39 @@ def combine(total, value, REDUCE: tl.constexpr):
     else:
         result = total + value
     return result
+
+
+@triton.jit
+def finite_bits(value):
+    """An integer as wide as the widened float `value`: all ones where that is finite, and otherwise 0.
+
+    It compares nothing, since some chips compare NaN wrongly, and others compare integers slowly.
+    """
+    if value.dtype.is_fp64():
+        result = ((value.to(tl.int64, bitcast=True) & 0x7FFFFFFFFFFFFFFF) - 0x7FF0000000000000) >> 63
+    else:
+        result = ((value.to(tl.int32, bitcast=True) & 0x7FFFFFFF) - 0x7F800000) >> 31
+    return result
+
+
+@triton.jit
+def accumulate(total, excess, value, REDUCE: tl.constexpr):
+    """`combine` for a long run: a float sum's error does not grow with its length (Kahan's summation).
+
+    `excess` starts as zeros like `total`, and is what rounding has added so far. Both are returned.
+    """
+    if REDUCE != "sum" and REDUCE != "mean":
+        result = combine(total, value, REDUCE)
+    elif total.dtype.is_floating():
+        term = value - excess
+        result = total + term
+        excess = (result - total) - term
+        # An infinite total must not make the next term NaN.
+        keep = finite_bits(excess)
+        excess = (excess.to(keep.dtype, bitcast=True) & keep).to(total.dtype, bitcast=True)
+    else:
+        result = total + value
+    return result, excess
 
 
 @triton.jit

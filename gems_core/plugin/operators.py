@@ -68,7 +68,7 @@ class Operator:
     """How many times as far from the float64 result as stock's a result may be. 0 asks for stock's bits."""
     size: Callable[[Mapping[str, Any]], int] | None = None
     """From the arguments of `lower` by name, the size in elements that `Backend.stock_wins_below` is compared
-    with. It must not raise, even for an invalid call. By default it is the size of the first tensor or list."""
+    with. It must not raise, even for an invalid call. By default, the size of the first tensor or list."""
     host_scalars: tuple[str, ...] = ()
     """The tensor parameters that may be a 0-d CPU tensor on any device. `lower` gets a `HostScalar` there."""
     flags: Mapping[str, Callable[..., Arguments] | None] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,11 @@ class Schema:
     def returns_a_view(self) -> bool:
         return any(result.has_alias and not result.is_written for result in self.returns)
 
+    @property
+    def takes_a_subscript(self) -> bool:
+        """Whether it begins as ATen spells ``x[i, :, j]``."""
+        return [p.kind for p in self.parameters[:2]] == ["Tensor", "List[Optional[Tensor]]"]
+
     def is_form_of(self, other: Schema) -> bool:
         """Whether the two take the same inputs, whatever they write."""
         mine, theirs = ([(p.name, p.kind, p.keyword_only) for p in s.inputs] for s in (self, other))
@@ -62,19 +68,18 @@ def with_forms(*functions: Any) -> tuple[Any, ...]:
 
     It leaves out the forms that PyTorch builds from the functional one, which reach the same kernels.
     """
-    in_place, out = [], []
-    for function in functions:
-        schema = schema_of(function)
-        operators, base = getattr(torch.ops, schema.namespace), schema.name.partition(".")[0]
-        for packet in (getattr(operators, name, None) for name in (f"{base}_", base)):
-            for form in (getattr(packet, name) for name in (packet.overloads() if packet else ())):
-                if (
-                    schema_of(form).destinations
-                    and schema_of(form).is_form_of(schema)
-                    and _has_own_kernel(form)
-                ):
-                    (in_place if schema_of(form).in_place else out).append(form)
-    return (*functions, *in_place, *out)
+    forms = [form for function in functions for form in writing_forms(function) if _has_own_kernel(form)]
+    return (*functions, *sorted(forms, key=lambda form: not schema_of(form).in_place))
+
+
+def writing_forms(function: Any) -> Iterator[Any]:
+    """Each in-place or ``out=`` overload that takes the inputs of this functional one."""
+    schema = schema_of(function)
+    operators, base = getattr(torch.ops, schema.namespace), schema.name.partition(".")[0]
+    for packet in (getattr(operators, name, None) for name in (f"{base}_", base)):
+        for form in (getattr(packet, name) for name in (packet.overloads() if packet else ())):
+            if schema_of(form).destinations and schema_of(form).is_form_of(schema):
+                yield form
 
 
 def _has_own_kernel(function: Any) -> bool:

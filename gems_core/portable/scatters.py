@@ -54,9 +54,11 @@ def plan_atomic(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
     operation = _ATOMIC_FOR.get(problem.reduce)
     # Maxima and minima are taken over integers that order as the floats do, since atomics mishandle NaN.
     dtype = problem.accumulator if operation == "add" else word_dtype(problem.accumulator.itemsize)
+    if operation == "add" and problem.dtype == torch.bfloat16:
+        dtype = torch.float64  # A float32 atomic may flush subnormals, which stock's own sums keep.
     needed = {(operation, dtype), *([("add", torch.int32)] if problem.reduce == "mean" else [])}
     if not needed <= hardware.atomics:
-        return Decline(f"the hardware has no atomic for {problem.reduce} on {problem.accumulator}")
+        return Decline(f"the hardware has no atomic for {problem.reduce} on {dtype}")
     return _accumulated(problem, hardware, config, dtype, cas=False)
 
 
@@ -71,7 +73,8 @@ def _accumulated(
     problem: Scatter, hardware: Hardware, config: Config, dtype: torch.dtype, cas: bool
 ) -> Plan | Decline:
     """Start a wide copy of the output, combine into it with atomics, and write back what was reached."""
-    ordered = problem.dtype.is_floating_point and problem.reduce not in ("amax", "amin")
+    # Of the two zeros, a maximum by compare-and-swap may keep whichever came first.
+    ordered = problem.dtype.is_floating_point and (cas or problem.reduce not in ("amax", "amin"))
     if problem.reduce == "assign" or (problem.deterministic and ordered):
         return Decline("atomics apply updates in no fixed order")
     if problem.targets > problem.updates * _MAX_TARGETS_PER_UPDATE:

@@ -12,7 +12,11 @@ from gems_core.plugin import Config, Decline, Hardware, Launch, ceil_div
 
 def grid(tiles: int, hardware: Hardware, config: Config) -> tuple[int]:
     programs = config.get("programs", min(tiles, hardware.max_programs))
-    if not isinstance(programs, int) or isinstance(programs, bool) or not 1 <= programs <= hardware.max_programs:
+    if (
+        not isinstance(programs, int)
+        or isinstance(programs, bool)
+        or not 1 <= programs <= hardware.max_programs
+    ):
         raise ConfigError(f"programs must be an integer from 1 to {hardware.max_programs}, not {programs!r}")
     return (programs,)
 

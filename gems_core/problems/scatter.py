@@ -10,6 +10,8 @@ import torch
 
 from gems_core.problems import size_classes
 from gems_core.problems.layout import Layout, Shape, needs_64_bits
+from gems_core.problems.leeway import Leeway
+from gems_core.problems.scatter_leeway import ScatterLeeway
 
 Reduction = Literal["assign", "sum", "prod", "mean", "amax", "amin"]
 
@@ -97,6 +99,11 @@ class Scatter:
         if self.reduce == "assign":
             return not self.unique and self.split(self.source)[1] != 0
         return not self.unique and self.dtype.is_floating_point and self.reduce not in ("amax", "amin")
+
+    @property
+    def leeway(self) -> Leeway:
+        """For the judge of results: how far a right one may lie from stock's. Planners have no use for it."""
+        return ScatterLeeway(self)
 
     def split(self, layout: Layout) -> tuple[Shape, int, Shape]:
         """An operand's strides over the groups, the updates and the columns."""

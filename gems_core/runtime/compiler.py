@@ -29,7 +29,7 @@ _loaded: dict[tuple[Any, ...], Loaded | str] = {}
 def loader(
     steps: Sequence[Any], device: torch.device, driver: Driver | None
 ) -> Callable[[ResolvedLaunch], Loaded]:
-    """What loads the launches among `steps` on `device`, which must be current, or raises `CompileFailure`."""
+    """What loads the launches among `steps` on the current `device`, or raises `CompileFailure`."""
     index = device.index or 0
     target = driver.target(index) if driver else None
     launches = {step.variant: step for step in steps if isinstance(step, ResolvedLaunch)}
@@ -69,7 +69,8 @@ def _load(launch: ResolvedLaunch, driver: Driver | None, target: CompileTarget |
 
 def placeholder(launch: ResolvedLaunch) -> NativeKernel:
     """Stands for the launch's variant in a route that is only to be looked at."""
-    return _placeholder(launch.variant)
+    variant: tuple[Any, ...] = launch.variant
+    return _placeholder(variant)
 
 
 @functools.cache

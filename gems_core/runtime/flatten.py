@@ -73,7 +73,8 @@ def _checked(value: Any, name: str, function: FunctionType) -> Any:
         return int(value)
     raise TypeError(
         f"Launch.args gives {name} of the kernel {function.__name__} a {type(value).__name__}; "
-        "a parameter that is no tl.constexpr takes a Pointer, a Scratch, an int, a float, None or a tuple of those"
+        "a parameter that is no tl.constexpr takes "
+        "a Pointer, a Scratch, an int, a float, None or a tuple of those"
     )
 
 

@@ -11,6 +11,7 @@ import torch
 Shape = tuple[int, ...]
 
 LAYOUTS = ("contiguous", "permuted", "sliced", "stepped", "offset", "broadcast")
+HAZARDS = ("rounding", "equal", "subnormal", "huge")
 
 
 @dataclass
@@ -25,6 +26,12 @@ class Draw:
     layout: str | None = None
     axis: int | None = None
     reduction: str | None = None
+    # One of `HAZARDS`, for float terms whose sum or product does depend on their order.
+    hazard: str | None = None
+    # Indices that may repeat name only one in so many places, which makes long runs.
+    crowd: int = 1
+    # The call is to be differentiated, so it must be one that PyTorch's backward pass takes.
+    differentiable: bool = False
 
     @classmethod
     def seeded(cls, seed: str, dtype: torch.dtype, shape: Shape, **fixed: Any) -> "Draw":
@@ -65,14 +72,15 @@ class Draw:
     def _floats(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         limits = torch.finfo(dtype)
         special = (math.nan, -math.nan, math.inf, -math.inf, -0.0, limits.tiny / 2, limits.max, limits.min)
-        ordinary = torch.randn(tuple(shape), generator=self.data, dtype=torch.float64) * 30
-        return self._sprinkle(ordinary, special, 0.05).to(dtype)
+        return self._sprinkle(self._normal(shape) * 30, special, 0.05).to(dtype)
 
     def terms(self, shape: Sequence[int], reduction: str) -> torch.Tensor:
-        """Values whose reduction, in float32 or wider, does not depend on their order."""
+        """Values whose reduction, in float32 or wider, does not depend on their order, but for a `hazard`."""
         if self.dtype == torch.bool or reduction in ("amax", "amin", "assign"):
             return self.values(shape)
         floating = self.dtype.is_floating_point
+        if floating and self.hazard:
+            return (self._hard_factors if reduction == "prod" else self._hard_terms)(shape).to(self.dtype)
         if reduction == "prod":
             # Few factors other than one, so that no partial product overflows.
             terms = self._sprinkle(self.integers(0, 2, shape) * 2 - 1, (2, -2, 0), _about(12, shape))
@@ -83,6 +91,23 @@ class Draw:
         elif self.dtype.is_complex and reduction != "prod":
             terms = terms + 1j * self.integers(-9, 10, shape)
         return terms.to(self.dtype)
+
+    def _hard_terms(self, shape: Sequence[int]) -> torch.Tensor:
+        limits, terms = torch.finfo(self.dtype), self._normal(shape)
+        if self.hazard == "huge":
+            return self._sprinkle(terms, [limits.max * share for share in (0.3, -0.3, 0.45, -0.45)], 0.5)
+        if self.hazard == "subnormal":
+            return terms * (limits.tiny / 4)
+        return terms.fill_(0.1) if self.hazard == "equal" else terms
+
+    def _hard_factors(self, shape: Sequence[int]) -> torch.Tensor:
+        limits, factors = torch.finfo(self.dtype), 1 + self._normal(shape) / 64
+        if self.hazard in ("huge", "subnormal"):
+            return self._sprinkle(factors, (limits.max**0.7, limits.tiny**0.7, limits.tiny**0.35, 0), 0.3)
+        return factors.fill_(1.01) if self.hazard == "equal" else factors
+
+    def _normal(self, shape: Sequence[int]) -> torch.Tensor:
+        return torch.randn(tuple(shape), generator=self.data, dtype=torch.float64)
 
     def truths(self, shape: Sequence[int], dims: Sequence[int], usual: bool) -> torch.Tensor:
         """Values that are nearly all true, or all false, so that about half the groups hold an exception."""
@@ -103,7 +128,7 @@ class Draw:
     def positions(self, shape: Sequence[int], bound: int, distinct_along: int | None = None) -> torch.Tensor:
         """Indices below `bound`, all different along one axis if that is asked for."""
         if distinct_along is None or not shape:
-            return self.integers(0, max(bound, 1), shape)
+            return self.integers(0, max(bound // self.crowd, 1), shape)
         keys = torch.rand(resized(shape, distinct_along, bound), generator=self.data)
         return keys.argsort(distinct_along).narrow(distinct_along, 0, shape[distinct_along])
 

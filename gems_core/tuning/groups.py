@@ -9,8 +9,8 @@ from typing import Any
 from gems_core.backends.tables import SETTING_TYPES, Table
 from gems_core.backends.target import Target
 from gems_core.planning.kernels import default_kernel
-from gems_core.problems.size_classes import size_class
 from gems_core.plugin import Config, Hardware, Kernel, Operand, Plan
+from gems_core.problems.size_classes import size_class
 from gems_core.tuning.trials import Case, Trial
 
 

@@ -39,7 +39,9 @@ class RecordedCall:
         """`call` must have been read."""
         values = described(call).arguments
         kwargs = {name: values.get(name, value) for name, value in call.kwargs.items()}
-        return cls(call.overload, list(values.values())[: len(call.args)], kwargs, call.signature.deterministic)
+        return cls(
+            call.overload, list(values.values())[: len(call.args)], kwargs, call.signature.deterministic
+        )
 
 
 class Recorder:
@@ -57,7 +59,7 @@ class Recorder:
         lowering = lowered.lowering
         classes = [size_class(bound.problem) for bound in lowering.problems]
         kind = (call.overload.qualified_name, *classes)
-        # An empty out= is lowered again once it has its shape. A table has no entry for a problem with no class.
+        # An empty out= is lowered again once it has a shape. A problem with no class has no entry.
         tunable = any(classes) and not lowering.resized
         if self._failed or not tunable or self._kinds[kind] >= LAYOUTS_PER_KIND:
             return

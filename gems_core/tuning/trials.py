@@ -25,7 +25,6 @@ from gems_core.planning.calls import Call, map_tensors, tensors_of
 from gems_core.planning.lowering import described, lower
 from gems_core.planning.routes import Declined
 from gems_core.planning.stock import call_stock, deterministic_mode
-from gems_core.problems import Scatter
 from gems_core.tuning.recorded import RecordedCall
 from gems_core.tuning.synthesis import synthesise
 
@@ -79,13 +78,9 @@ class Trial:
         problems = [bound.problem for bound in self.lowering.problems]
         self.elements = max((getattr(problem, "elements", 0) for problem in problems), default=0)
         """Of its largest problem."""
-        accumulates = any(
-            isinstance(p, Scatter) and p.reduce in ("sum", "mean", "prod") and p.dtype.is_floating_point
-            for p in problems
-        )
         tensors = tuple(tensors_of(call.args, call.kwargs))
         initial = tensors[0].clone() if call.overload.schema.in_place else None
-        self.stock = BenchCall(partial(_on_stock, call), tensors, 0, initial, accumulates)
+        self.stock = BenchCall(partial(_on_stock, call), tensors, 0, initial)
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """The state of PyTorch that the call was made in."""

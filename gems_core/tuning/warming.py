@@ -83,6 +83,8 @@ def compile_job(job: Job) -> bool:
         plan = kernel.plan(job.problem, target.hardware(), job.config)
         assert isinstance(plan, Plan)
         resolved = launches.resolve(Plan([plan.steps[job.step]]), job.operands, target.driver)
-        launches.steps(resolved, compiler.loader(resolved, torch.device(target.device_type, 0), target.driver))
+        launches.steps(
+            resolved, compiler.loader(resolved, torch.device(target.device_type, 0), target.driver)
+        )
         return True
     return False

@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from gems_core.conformance import conformance_test
-from gems_core.conformance.recipes import RECIPES
+from gems_core.operators.registry import built_in_names
 
 SIMULATED = {"simulate": True, "quick": True, "kernels": "cuda."}
 ELEMENTWISE = ["scatter", "scatter_reduce"]
 # The simulator sorts and reduces single elements one at a time, so their long checks are left to the GPU.
 SHORT = ["*/dtype/*", "*/layout/*", "*/far/*", "*/bounds/*", "*/gradient/*"]
 
-test_simulated = conformance_test("cuda", ops=[op for op in RECIPES if op not in ELEMENTWISE], **SIMULATED)
+test_simulated = conformance_test(
+    "cuda", ops=[op for op in built_in_names() if op not in ELEMENTWISE], **SIMULATED
+)
 test_simulated_elementwise = conformance_test("cuda", ops=ELEMENTWISE, only=SHORT, **SIMULATED)
 
 

@@ -85,7 +85,6 @@ def test_each_part_of_a_complex_sum_is_held_to_its_own_size():
         lambda x, i, s: x.index_add(0, i, s),
         (source[:1], torch.zeros(50).long(), source),
         0,
-        accumulates=True,
     )
     oracle, result = Oracle(call), call.run()
     oracle.check(result)

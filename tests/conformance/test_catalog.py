@@ -1,5 +1,5 @@
 from collections import Counter
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,11 +10,8 @@ from gems_core.conformance.catalog import Selection, select
 from gems_core.conformance.checks import describe, leaves
 from gems_core.conformance.judge import OUT_OF_RANGE
 from gems_core.conformance.observe import observe
-from gems_core.conformance.recipes import RECIPES
-from gems_core.conformance.runner import run_here
 from gems_core.conformance.subject import Subject
-from gems_core.conformance.suites.plugins import plugin_checks
-from gems_core.operators.registry import operators
+from gems_core.operators.registry import built_in, built_in_names
 
 RARE_DTYPES = (torch.bool, torch.complex64, torch.complex128)
 INVALID = {
@@ -43,8 +40,25 @@ def checks(subject):
     return select(subject, Selection())
 
 
-def test_every_built_in_operator_has_a_recipe():
-    assert set(RECIPES) == {name for name, operator in operators().items() if operator.namespace == "aten"}
+def test_layouts_are_swept_once_for_each_problem_and_dtypes_for_each_operator(checks):
+    problems = {operator.name: operator.problem for operator in built_in()}
+    parts = [check.id.split("/") for check in checks if check.op in problems]
+    turns = Counter((problems[op], detail) for op, family, detail in parts if family in ("layout", "shape"))
+    assert set(turns.values()) <= {1, 2, 3}
+    assert {problem for problem, detail in turns if detail == "stepped-out"} == set(problems.values())
+    assert {op for op, family, detail in parts if family == "dtype" and "int8" in detail} == set(problems)
+
+
+def test_an_operator_gets_the_suites_that_its_calls_need(checks):
+    def takers(family):
+        return {check.op for check in checks if f"/{family}/" in check.id} & set(built_in_names())
+
+    updates = {"index_add", "index_put", "index_reduce", "scatter", "scatter_add", "scatter_reduce"}
+    assert takers("contention") == takers("accuracy") == updates
+    assert takers("deterministic") == takers("repeatability") == updates | {"index_copy"}
+    assert takers("bounds") == updates | {"index_copy", "index_fill", "gather", "index", "index_select"}
+    assert takers("gradient") == set(built_in_names()) - {"any", "all"}
+    assert takers("template") == takers("opinfo") == set(built_in_names())
 
 
 def test_ids_are_distinct_and_as_people_type_them(checks):
@@ -55,7 +69,7 @@ def test_ids_are_distinct_and_as_people_type_them(checks):
 def test_only_the_checks_meant_to_be_invalid_are(checks):
     # A check that stock rejects by accident would pass without running a kernel.
     rejected = set()
-    for check in (check for check in checks if check.op in RECIPES):
+    for check in (check for check in checks if check.op in built_in_names()):
         error = observe(check.build(), "cpu").error
         if check.out_of_range:
             assert OUT_OF_RANGE.search(str(error)), check.id
@@ -75,7 +89,7 @@ def test_large_checks_are_added_on_request(subject):
 def test_a_random_call_depends_only_on_its_id(subject):
     among_rolls = select(subject, Selection(ops=("roll",), fuzz=200, seed=7))[-1]
     number = int(among_rolls.id.rsplit("-", 1)[1])
-    (alone,) = select(subject, Selection(only=(among_rolls.id,), fuzz=number + 1, seed=7))
+    (alone,) = select(subject, Selection(only=(among_rolls.id,), fuzz=(number + 1) * 18, seed=7))
     first, second = among_rolls.build(), alone.build()
     assert describe(first) == describe(second)
     torch.testing.assert_close(first.args[0], second.args[0], rtol=0, atol=0, equal_nan=True)
@@ -97,14 +111,18 @@ def test_case_calls_can_be_explained():
     assert "portable.copy" in str(explained[0])
 
 
-@pytest.mark.parametrize(
-    ("reference", "status"), [(lambda x: x[[2, 1, 0]], "passed"), (torch.clone, "failed")]
-)
-def test_a_plugins_operator_is_held_to_its_own_reference(subject, reference, status):
-    def samples(device, dtype):
-        return [(torch.randn(3, 4, device=device).to(dtype),)] if dtype.is_floating_point else []
+def test_the_fuzzer_draws_sums_that_are_hard_to_get_right(subject):
+    calls = [check.build() for check in select(subject, Selection(ops=("index_add",), fuzz=150))]
+    floats = [
+        (c.args[2], c.args[3]) for c in calls if c.args[3].is_floating_point() and c.args[3].numel() > 9
+    ]
+    sizes = [(x.abs().double().median(), x.abs().double().max(), torch.finfo(x.dtype)) for _, x in floats]
+    assert any(0 < typical < limits.tiny for typical, _, limits in sizes)
+    assert any(limits.max / 4 < largest < limits.max for _, largest, limits in sizes)
+    assert any(index.numel() > 24 * len(index.unique()) for index, _ in floats)
 
-    operator = SimpleNamespace(function=lambda x: x.flip(0), reference=reference, samples=samples)
-    results = list(run_here(subject, list(plugin_checks("flip", operator))))
-    assert [result.status for result in results] == [status] * 4
-    assert results[0].id == "flip/sample/float32-0"
+
+def test_on_a_device_the_numerical_suites_reach_the_size_that_routing_asks_for(subject):
+    device = replace(subject, device="cpu:0", stock_wins_below={"index_add": 2**23 + 100})
+    for check in select(device, Selection(ops=("index_add",), only=("index_add/accuracy/sum-bfloat16-*",))):
+        assert check.build().args[3].numel() >= 2**23 + 100

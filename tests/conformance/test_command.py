@@ -127,6 +127,7 @@ def test_list_prints_ids():
         ("ignored_strides", {}, "gems check --backend faulty"),
         ("sound", {"kernels": "faulty."}, "served by portable.copy"),
         ("no_words", {"kernels": "portable."}, "declined: "),
+        ("no_words", {}, "no kernel ran in any check: .*the hardware has no"),
     ],
 )
 def test_the_pytest_api_fails_on_what_it_is_asked_to(profile, demands, complaint):
@@ -135,3 +136,16 @@ def test_the_pytest_api_fails_on_what_it_is_asked_to(profile, demands, complaint
         conformance_test("faulty", profile=profile, **options, **demands)("roll")
     excused = {"kernels": "portable.", "may_decline": ["*the hardware has no*"]}
     conformance_test("faulty", profile="no_words", **options, **excused)("roll")
+
+
+def test_the_command_fails_if_no_kernel_ran():
+    run = gems_check(f"{FAULTY} no_words --only roll/dtype/int32")
+    assert run.exit_code == 1 and "no kernel ran in any check" in run.stdout
+    assert gems_check(f"{FAULTY} no_words --only 'roll/dtype/int*'").exit_code == 0
+
+
+def test_a_complex_call_is_excused_only_if_the_core_declined_it():
+    options = {"simulate": True, "kernels": "portable."}
+    conformance_test("faulty", only="scatter_reduce/dtype/complex64-mean", **options)("scatter_reduce")
+    with pytest.raises(pytest.fail.Exception, match=r"declined: .*the hardware has no"):
+        conformance_test("faulty", profile="no_words", only="roll/dtype/complex64", **options)("roll")

@@ -1,5 +1,6 @@
 """The judge, on programs that misbehave only while a backend is serving."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -60,14 +61,17 @@ def test_each_kind_of_difference_fails(subject, device, spoil, complaint):
     assert complaint in result.reason
 
 
-def test_rounding_is_forgiven_unless_it_varies_under_the_deterministic_flag(subject):
-    errors = iter(range(10))
+def test_rounding_is_forgiven_unless_it_varies_where_stocks_does_not(subject):
+    errors = itertools.cycle([2e-7, 4e-7])
 
     def drift(x, y):
-        return y * (1 + next(errors) * 1e-6)
+        return y * (1 + next(errors))
 
-    assert verdict(subject, drift, runs=2, rounds=True).status == "passed"
-    assert "two runs differ" in verdict(subject, drift, runs=2, rounds=True, deterministic=True).reason
+    assert verdict(subject, drift, tolerance=4).status == "passed"
+    assert (
+        "two runs differ, and stock PyTorch's do not" in verdict(subject, drift, runs=2, tolerance=4).reason
+    )
+    assert "must repeat" in verdict(subject, drift, runs=2, tolerance=4, deterministic=True).reason
     assert not torch.are_deterministic_algorithms_enabled()
 
 

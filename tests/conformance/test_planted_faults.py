@@ -6,7 +6,7 @@ import torch
 from gems_core.conformance.catalog import Selection, select
 from gems_core.conformance.runner import run_here, run_in_workers
 from gems_core.conformance.subject import Subject
-from gems_core.operators.lowering import Lowering
+from gems_core.plugin import output
 
 pytestmark = pytest.mark.usefixtures("faulty")
 
@@ -39,8 +39,7 @@ def test_a_faulty_kernel_fails_where_a_sound_one_passes(fault, check):
 
 def test_a_wrong_result_dtype_fails(monkeypatch):
     # Kernels only move bytes, so this fault has to be planted where the result is allocated.
-    output = Lowering.output
-    monkeypatch.setattr(Lowering, "output", lambda call, out, shape, _: output(call, out, shape, torch.bool))
+    monkeypatch.setattr("gems_core.operators.truths.output", lambda shape, _: output(shape, torch.bool))
     (result,) = run("sound", "any/case/uint8_stays_uint8")
     assert result.status == "failed"
     assert "expected dtype torch.uint8, got torch.bool" in result.reason

@@ -63,7 +63,9 @@ class Acme:
         def launch(grid, values):
             self.launched.append(kernel.__name__)
             typed = [
-                triton_compile.Address(value.dtype, value.data_ptr()) if isinstance(value, torch.Tensor) else value
+                triton_compile.Address(value.dtype, value.data_ptr())
+                if isinstance(value, torch.Tensor)
+                else value
                 for value in values
             ]
             triton_interpreter.interpret(kernel, grid, typed, {})
@@ -100,7 +102,9 @@ class Libcuda:
             if name[0] == "*":
                 args.append(replace(example, address=ctypes.c_int64.from_address(next(places)).value))
             else:
-                args.append(example if name == "constexpr" else WORD_TYPES[name].from_address(next(places)).value)
+                args.append(
+                    example if name == "constexpr" else WORD_TYPES[name].from_address(next(places)).value
+                )
         triton_interpreter.interpret(kernel, tuple(config.grid), args, {})
         if from_python:
             self.acme.launched.append(kernel.__name__)

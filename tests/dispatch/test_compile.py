@@ -3,9 +3,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gems_core as gems
-from gems_core.direct.tracing import twinned
-from gems_core.operators.registry import overloads
-from gems_core.planning.stock import torch_operator
+from gems_core.direct.tracing import custom_op, functional_overload
+from gems_core.operators.registry import Overload, built_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce", "ignore:The reduce argument")
 
@@ -37,7 +36,8 @@ SAMPLES = {
     "scatter_reduce.two": ((0, CELLS, X[:2] + 1, "amax"), {}),
     "index_put": (([ROWS], X + 1, True), {}),
 }
-TWINNED = {overload.name: overload for overload in overloads() if twinned(overload) == overload}
+OVERLOADS = [Overload(operator, function) for operator in built_in() for function in operator.functions]
+FUNCTIONAL = {each.name: each for each in OVERLOADS if functional_overload(each) is each.function}
 
 
 @pytest.fixture(autouse=True)
@@ -46,19 +46,18 @@ def on_the_interpreter(fresh_settings, monkeypatch):
     torch.compiler.reset()
 
 
-def test_every_form_that_a_program_can_call_has_a_twin():
-    built_in = [overload for overload in overloads() if overload.operator.namespace == "aten"]
-    assert [overload.name for overload in built_in if twinned(overload) is None] == ["_index_put_impl_"]
+def test_every_form_that_a_program_can_call_has_a_custom_operator():
+    assert [each.name for each in OVERLOADS if functional_overload(each) is None] == ["_index_put_impl_"]
 
 
-@pytest.mark.parametrize("name", TWINNED)
+@pytest.mark.parametrize("name", FUNCTIONAL)
 def test_opcheck_passes(name, outcomes):
     args, kwargs = SAMPLES[name]
     # PyTorch has no derivative for scatter's reduce argument.
     first = X.clone().requires_grad_("reduce" not in kwargs)
-    results = torch.library.opcheck(torch_operator(TWINNED[name], "gems"), (first, *args), kwargs)
+    results = torch.library.opcheck(custom_op(FUNCTIONAL[name].function), (first, *args), kwargs)
     assert set(results.values()) == {"SUCCESS"}
-    assert set(outcomes()) == {(TWINNED[name].operator.name, "served")}
+    assert set(outcomes()) == {(FUNCTIONAL[name].operator.name, "served")}
 
 
 def model(ops, x, rows):

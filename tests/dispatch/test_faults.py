@@ -76,7 +76,9 @@ def wrapping(function):
 
 @pytest.mark.parametrize("handler", [time_out, time_out_tidily, functools.partial(time_out)])
 @pytest.mark.parametrize("during", ["compiling", "a compiler that wraps it", "importing kernels", "tracing"])
-def test_an_exception_from_a_signal_handler_propagates_and_leaves_no_mark(during, handler, acme, x, monkeypatch, log):
+def test_an_exception_from_a_signal_handler_propagates_and_leaves_no_mark(
+    during, handler, acme, x, monkeypatch, log
+):
     def interrupt():
         signal.raise_signal(signal.SIGUSR1)
 

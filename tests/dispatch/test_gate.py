@@ -76,7 +76,9 @@ LOOKALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_calls_that_differ_in_one_thing_do_not_share_a_route(name, acme, driver, x, python_entries, needs_python):
+def test_calls_that_differ_in_one_thing_do_not_share_a_route(
+    name, acme, driver, x, python_entries, needs_python
+):
     call = LOOKALIKES[name]
     expected = [call(x, n) for n in (0, 1)]
     with gems.use("acme", routing="always"):
@@ -109,9 +111,7 @@ def test_a_route_is_not_learnt_if_the_flag_changed_on_the_way(driver, x, monkeyp
     read = Call.read
     with gems.use("acme"), stock.deterministic_mode("error"):
         with monkeypatch.context() as patch:
-            patch.setattr(
-                Call, "read", lambda *call: torch.set_deterministic_debug_mode(0) or read(*call)
-            )
+            patch.setattr(Call, "read", lambda *call: torch.set_deterministic_debug_mode(0) or read(*call))
             x.index_add(0, ROWS, x[:3])
         torch.set_deterministic_debug_mode("error")
         with python_entries() as entries:
@@ -208,5 +208,3 @@ def test_disabling_takes_it_out(driver):
     with gems.use("acme"):
         assert "gems' gate" in torch._C._dispatch_dump("aten::flip")
     assert torch._C._dispatch_dump("aten::flip") == before
-
-

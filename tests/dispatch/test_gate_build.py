@@ -34,7 +34,9 @@ def own_temporary_folder(tmp_path, monkeypatch):
         ("CXX", "true", "wrote no library"),
     ],
 )
-def test_without_it_python_serves_and_one_warning_names_the_cause(variable, value, cause, acme, x, tmp_path, monkeypatch):
+def test_without_it_python_serves_and_one_warning_names_the_cause(
+    variable, value, cause, acme, x, tmp_path, monkeypatch
+):
     monkeypatch.setenv("GEMS_GATE", "1")
     monkeypatch.setenv("GEMS_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv(variable, value)
@@ -61,11 +63,17 @@ class Project:
     """A library of one function, and a compiler that counts its runs and is killed while `killed` exists."""
 
     def __init__(self, folder):
-        self.source, self.cache, self.killed = folder / "source" / "answer.cpp", folder / "cache", folder / "killed"
+        self.source, self.cache, self.killed = (
+            folder / "source" / "answer.cpp",
+            folder / "cache",
+            folder / "killed",
+        )
         self._runs, self.compiler = folder / "runs", folder / "compiler"
         self.source.parent.mkdir()
         self.source.write_text('extern "C" int answer() { return 42; }')
-        self.compiler.write_text(f'#!/bin/sh\necho >> {self._runs}\n[ -e {self.killed} ] && kill -9 $$\nexec c++ "$@"\n')
+        self.compiler.write_text(
+            f'#!/bin/sh\necho >> {self._runs}\n[ -e {self.killed} ] && kill -9 $$\nexec c++ "$@"\n'
+        )
         self.compiler.chmod(0o755)
 
     def answer(self):
@@ -113,7 +121,9 @@ def test_a_damaged_library_is_built_again(damage, project):
     assert (project.answer(), project.answer(), project.builds) == (42, 42, 2)
 
 
-@pytest.mark.parametrize(("mode", "owner"), [(0o666, -1), (0o664, -1), pytest.param(0o644, 54321, marks=as_root)])
+@pytest.mark.parametrize(
+    ("mode", "owner"), [(0o666, -1), (0o664, -1), pytest.param(0o644, 54321, marks=as_root)]
+)
 def test_a_library_that_another_user_could_write_is_never_loaded(mode, owner, project):
     project.answer()
     project.path.chmod(mode)

@@ -24,7 +24,9 @@ def removable(monkeypatch):
 def override(library, seen):
     """Registers a kernel over `flip` that falls back on the one that it found there."""
     beneath = torch.library.get_kernel("aten::flip", "CPU").call_boxed
-    library.impl("flip", lambda *call: seen.append(1) or beneath(*call), "CPU", with_keyset=True, allow_override=True)
+    library.impl(
+        "flip", lambda *call: seen.append(1) or beneath(*call), "CPU", with_keyset=True, allow_override=True
+    )
 
 
 def test_calls_go_on_when_the_kernel_beneath_is_taken_out(either_runner, acme, x):
@@ -86,7 +88,9 @@ def test_torchs_own_override_can_be_toggled_at_any_time(toggles, native, either_
     check()
     gems.disable()
     check()
-    assert acme.launched and "gems" not in torch._C._dispatch_dump("aten::scatter_add").replace(os.getcwd(), "")
+    assert acme.launched and "gems" not in torch._C._dispatch_dump("aten::scatter_add").replace(
+        os.getcwd(), ""
+    )
 
 
 def test_a_subclass_sees_one_call_as_it_does_without_gems(either_runner, acme, x):

@@ -14,7 +14,9 @@ from gems_core.plugin import Copy, Decline, Operator, empty, hookimpl
 
 aten = torch.ops.aten
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
-WIDE = SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "plugin/wide_plugin.py", run_name="wide_plugin"))
+WIDE = SimpleNamespace(
+    **runpy.run_path(Path(__file__).parents[1] / "plugin/wide_plugin.py", run_name="wide_plugin")
+)
 
 
 @pytest.fixture
@@ -45,17 +47,23 @@ CALLS = {
     "cat out=": lambda on, n: torch.cat([ramp(on, n * 4)] * 2, out=torch.empty(n * 8, device=on)),
     "arange": lambda on, n: torch.arange(n * 30, device=on),
     "arange with a step": lambda on, n: torch.arange(-n, 300, n, device=on),
-    "native_layer_norm": lambda on, n: aten.native_layer_norm(ramp(on, n, 40), [40], ramp(on, 40), None, n / 100),
+    "native_layer_norm": lambda on, n: aten.native_layer_norm(
+        ramp(on, n, 40), [40], ramp(on, 40), None, n / 100
+    ),
     "max": lambda on, n: tuple(ramp(on, n, n + 20).max(1)),
     "max out=": lambda on, n: tuple(
-        torch.max(ramp(on, n, 30), 1, out=(torch.empty(n, device=on), torch.empty(n, dtype=torch.int64, device=on)))
+        torch.max(
+            ramp(on, n, 30), 1, out=(torch.empty(n, device=on), torch.empty(n, dtype=torch.int64, device=on))
+        )
     ),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=on_a_gpu)])
-def test_a_plugins_operator_is_served_and_then_stays_out_of_python(backend, name, declare, built, request, python_entries):
+def test_a_plugins_operator_is_served_and_then_stays_out_of_python(
+    backend, name, declare, built, request, python_entries
+):
     if backend == "acme":
         request.getfixturevalue("driver")
     declare(plugin=WIDE)
@@ -98,18 +106,27 @@ def test_it_has_a_direct_call_and_can_be_prepared_and_explained(declare, x, log)
         assert gems.ops.max(x, 1).indices.tolist() == [5] * 4
         assert gems.prepare("add_", x, 1.5)(x)[0, 0] == 1.5
         assert gems.explain(gems.ops.cat, [x, x]).kernel == "portable.copy+portable.copy"
-    assert [record.kernel for record in log.calls] == ["portable.copy+portable.copy", "wide.range", "wide.largest", "wide.add"]
+    assert [record.kernel for record in log.calls] == [
+        "portable.copy+portable.copy",
+        "wide.range",
+        "wide.largest",
+        "wide.add",
+    ]
 
 
 def declining(function):
-    return Operator(function=function, problem=Copy, lower=lambda *a, **k: Decline("no"), samples=lambda *_: [])
+    return Operator(
+        function=function, problem=Copy, lower=lambda *a, **k: Decline("no"), samples=lambda *_: []
+    )
 
 
 NUMBERS = (0.1, 3, 2**40 + 1, -1e300, True, 2.5j)
 
 
 @pytest.mark.parametrize("name", ["mul", "sub", "div", "remainder"])
-def test_a_declined_call_passes_its_python_numbers_on_unchanged(name, declare, either_runner, outcomes, needs_python):
+def test_a_declined_call_passes_its_python_numbers_on_unchanged(
+    name, declare, either_runner, outcomes, needs_python
+):
     def outcome(tensor, number, swapped):
         try:
             result = getattr(torch, name)(*(number, tensor) if swapped else (tensor, number))
@@ -119,7 +136,9 @@ def test_a_declined_call_passes_its_python_numbers_on_unchanged(name, declare, e
 
     dtypes = (torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
     tensors = [torch.tensor(values).to(dtype) for dtype in dtypes for values in ([3, 7], 5)]
-    calls = [(tensor, number, swapped) for tensor in tensors for number in NUMBERS for swapped in (False, True)]
+    calls = [
+        (tensor, number, swapped) for tensor in tensors for number in NUMBERS for swapped in (False, True)
+    ]
     expected = [outcome(*call) for call in calls]
     declare(declining(getattr(aten, name).Tensor))
     with gems.use("acme"):
@@ -137,7 +156,13 @@ def test_the_gate_declines_a_wrapped_number_by_itself(declare, driver, needs_pyt
 
 @pytest.mark.parametrize("simulate", [False, True])
 def test_gems_own_use_of_torch_never_comes_back_to_it(simulate, declare, x, outcomes):
-    own = (aten._to_copy.default, aten.fill_.Scalar, aten.sort.values_stable, aten.full.default, aten.copy_.default)
+    own = (
+        aten._to_copy.default,
+        aten.fill_.Scalar,
+        aten.sort.values_stable,
+        aten.full.default,
+        aten.copy_.default,
+    )
     declare(*map(declining, own))
     base, index = x.bfloat16(), torch.tensor([1, 1, 0, 3])
     expected = base.index_put((index,), base, accumulate=True).index_add(0, index, base, alpha=2)
@@ -174,6 +199,8 @@ def test_with_no_stock_kernel_even_a_small_call_is_served(bare_operator, declare
     with gems.use("acme"):
         for _ in range(2):
             assert torch.equal(bare_operator([x, x], 1), torch.cat([x, x], 1))
-            with pytest.raises(NotImplementedError, match="the ranks differ, and PyTorch has no kernel") as caught:
+            with pytest.raises(
+                NotImplementedError, match="the ranks differ, and PyTorch has no kernel"
+            ) as caught:
                 bare_operator([x, x[0]], 0)
             assert isinstance(caught.value, gems.GemsError)

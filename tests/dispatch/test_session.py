@@ -10,14 +10,14 @@ import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import gems_core as gems
-from gems_core._compat import triton_private
+from gems_core._compat import triton_compile
+from gems_core.backends.discovery import plugins
 from gems_core.dispatch import overrides, session
-from gems_core.operators.registry import overloads
 from gems_core.planning import recording
 
 
 def dispatch_tables():
-    return [torch._C._dispatch_dump_table(overload.qualified_name) for overload in overloads()]
+    return [torch._C._dispatch_dump_table(name) for name in plugins().overloads]
 
 
 def test_disable_restores_the_dispatcher(x, outcomes, monkeypatch):
@@ -152,7 +152,7 @@ def test_overlapping_direct_calls_leave_no_mode_behind(x, monkeypatch):
     assert not is_in_torch_dispatch_mode()
 
 
-@pytest.mark.parametrize("lock", [session._lock, recording._tally_lock, triton_private.lock])
+@pytest.mark.parametrize("lock", [session._lock, overrides._changing, recording._lock, triton_compile.lock])
 def test_a_fork_does_not_inherit_a_held_lock(lock, x):
     held = threading.Event()
 

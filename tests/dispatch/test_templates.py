@@ -42,8 +42,13 @@ def in_the_gate(built):
     library = gate.libraries_for(resolve("interpreter")).gate
 
     def instantiate(template, inputs):
-        program, given = array.array("q", Encoder(library.gems_dtype, 0).program(template)), array.array("q", inputs)
-        registers = array.array("q", [0] * (len(inputs) + len(template.constants) + len(template.instructions) + 1))
+        program, given = (
+            array.array("q", Encoder(library.gems_dtype, 0).program(template)),
+            array.array("q", inputs),
+        )
+        registers = array.array(
+            "q", [0] * (len(inputs) + len(template.constants) + len(template.instructions) + 1)
+        )
         if not library.gems_evaluate(*(words.buffer_info()[0] for words in (program, given, registers))):
             return None
 
@@ -83,12 +88,21 @@ def test_each_instruction_means_the_same_in_both_runners(name, in_the_gate):
             # The gate may leave to Python what comes near the end of 64 bits.
             is_extreme = any(type(n) is int and abs(n) >= 2**63 for n in (*inputs, *(expected or ())))
             if actual is not None or not (is_extreme or name == "lshift"):
-                assert repr(actual and [actual[0] + 0]) == repr(expected and [expected[0] + 0]), (inputs, dtype)
+                assert repr(actual and [actual[0] + 0]) == repr(expected and [expected[0] + 0]), (
+                    inputs,
+                    dtype,
+                )
                 agreed += actual is not None
     assert agreed >= len(values) - 3
 
 
-BACKENDS = [("interpreter", None), ("cuda", "h100"), ("cuda", "one-sm"), ("ascend", None), ("kunlunxin", None)]
+BACKENDS = [
+    ("interpreter", None),
+    ("cuda", "h100"),
+    ("cuda", "one-sm"),
+    ("ascend", None),
+    ("kunlunxin", None),
+]
 
 
 def drawn(op, seed, shape, **fixed):
@@ -119,7 +133,9 @@ def test_the_check_catches_a_plan_that_depends_on_more_than_its_sizes(acme, x):
 
     asked = []
     acme.add(Copy, drifting)
-    found = check_templates(Choices(resolve("acme"), "always", {}), capture(x.flip, [0], {}).read("cpu"), "", 24)
+    found = check_templates(
+        Choices(resolve("acme"), "always", {}), capture(x.flip, [0], {}).read("cpu"), "", 24
+    )
     assert "where planning gives" in found.fault
 
 
@@ -184,7 +200,9 @@ def scale(out, source, count, factor):
 def scaling(factor):
     """A planner whose copy multiplies, so that the result shows which number reached the kernel."""
     pointers = {role: Pointer(role, torch.float32) for role in ("out", "source")}
-    return lambda problem, *_: Plan([Launch(scale, (1,), {**pointers, "count": problem.elements, "factor": factor(problem)})])
+    return lambda problem, *_: Plan(
+        [Launch(scale, (1,), {**pointers, "count": problem.elements, "factor": factor(problem)})]
+    )
 
 
 def test_a_float_launch_argument_keeps_its_fraction(either_runner, acme, x):
@@ -207,16 +225,16 @@ UNTRACEABLE = {
 
 
 @pytest.mark.parametrize("name", UNTRACEABLE)
-def test_a_planner_that_cannot_be_traced_works_one_shape_at_a_time_and_is_told(
-    name, either_runner, acme, x
-):
+def test_a_planner_that_cannot_be_traced_works_one_shape_at_a_time_and_is_told(name, either_runner, acme, x):
     factor, told = UNTRACEABLE[name]
     acme.add(Copy, scaling(factor))
     with gems.use("acme"):
         for rows in (4, 3, 2, 4, 3):
             assert x[:rows].repeat(1, 1)[0, 1] == factor(SimpleNamespace(elements=rows * 6))
         explanation = gems.explain(x.repeat, 1, 1)
-    assert len(explanation.pins) == 1 and told in explanation.pins[0] and explanation.pins[0] in str(explanation)
+    assert (
+        len(explanation.pins) == 1 and told in explanation.pins[0] and explanation.pins[0] in str(explanation)
+    )
 
 
 def test_the_caches_stay_bounded_and_keep_a_hot_route(acme, driver, x, monkeypatch, needs_python):

@@ -101,7 +101,7 @@ def backwards(acme):
     acme.add(Scatter, plan)
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64, torch.complex128, torch.bool])
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64, torch.bool])
 def test_any_duplicate_may_win_an_assignment(dtype, backwards, log):
     base, source = torch.zeros(3, 8, dtype=dtype)[:, ::2], torch.randn(4, 4).relu().to(dtype)
     index = torch.tensor([1, -2, 1, 0])

@@ -68,7 +68,9 @@ def lower_add_(base, other, *, alpha):
     if out.elements:
         target = out.at_least_1d()
         layout = Layout(operands["other"].strides) if operands else None
-        solve(Add(target.shape, Layout(target.strides), layout, number * 1.0, alpha * 1.0), out=out, **operands)
+        solve(
+            Add(target.shape, Layout(target.strides), layout, number * 1.0, alpha * 1.0), out=out, **operands
+        )
     return out
 
 
@@ -84,7 +86,8 @@ def add(out, other, number, alpha, total, shape, out_strides, other_strides, BLO
 def plan_add(problem, hardware, config):
     total = math.prod(problem.shape)
     return launch(
-        add, ceil_div(total, BLOCK), hardware, out=Pointer("out", F32), other=problem.other and Pointer("other", F32),
+        add, ceil_div(total, BLOCK), hardware, out=Pointer("out", F32),
+        other=problem.other and Pointer("other", F32),
         number=problem.number, alpha=problem.alpha, total=total, shape=problem.shape,
         out_strides=problem.out.strides, other_strides=problem.other.strides if problem.other else (),
     )  # fmt: skip
@@ -106,7 +109,10 @@ def lower_cat(tensors, dim):
     require(first.rank < 4 and first.dtype.itemsize <= 8, "it may be channels-last, or is too wide")
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in tensors:
-        require((part.dtype, part.shape[:axis], part.shape[axis + 1 :]) == (first.dtype, before, after), "a misfit")
+        require(
+            (part.dtype, part.shape[:axis], part.shape[axis + 1 :]) == (first.dtype, before, after),
+            "a misfit",
+        )
     out, start = output((*before, sum(part.shape[axis] for part in tensors), *after), first.dtype), 0
     require(is_contiguous(out.shape, out.strides), "out= is not contiguous")
     for part in tensors:
@@ -150,7 +156,9 @@ def count_up(out, count, start, step, BLOCK: tl.constexpr):
 
 
 def plan_range(problem, hardware, config):
-    return launch(count_up, ceil_div(problem.count, BLOCK), hardware, out=Pointer("out", torch.int64), **vars(problem))
+    return launch(
+        count_up, ceil_div(problem.count, BLOCK), hardware, out=Pointer("out", torch.int64), **vars(problem)
+    )
 
 
 # native_layer_norm: three results, optional tensors and a float.
@@ -169,10 +177,14 @@ def lower_layer_norm(x, normalized_shape, weight, bias, eps):
     require(x.rank and normalized_shape == x.shape[-1:] and bias is None, "only the last axis, with no bias")
     operands = {"x": x}
     if weight is not None:
-        require((weight.shape, weight.strides, weight.dtype) == (normalized_shape, (1,), F32), "an odd weight")
+        require(
+            (weight.shape, weight.strides, weight.dtype) == (normalized_shape, (1,), F32), "an odd weight"
+        )
         operands["weight"] = weight
     out, mean, rstd = output(x.shape, F32), *(output((*x.shape[:-1], 1), F32) for _ in range(2))
-    solve(Norm(mean.elements, x.shape[-1], eps, weight is not None), out=out, mean=mean, rstd=rstd, **operands)
+    solve(
+        Norm(mean.elements, x.shape[-1], eps, weight is not None), out=out, mean=mean, rstd=rstd, **operands
+    )
     return out, mean, rstd
 
 
@@ -237,7 +249,11 @@ def largest(values, indices, x, rows, length, BLOCK: tl.constexpr):
 def plan_largest(problem, hardware, config):
     if problem.length > BLOCK:
         return Decline("the rows are too long")
-    pointers = {"values": Pointer("values", F32), "indices": Pointer("indices", torch.int64), "x": Pointer("x", F32)}
+    pointers = {
+        "values": Pointer("values", F32),
+        "indices": Pointer("indices", torch.int64),
+        "x": Pointer("x", F32),
+    }
     return launch(largest, problem.rows, hardware, **pointers, **vars(problem))
 
 
@@ -255,7 +271,8 @@ def gems_operators():
     return [
         Operator(function=aten.add_.Tensor, problem=Add, lower=lower_add_, samples=only_float32(add_samples),
                  host_scalars=("other",), tolerance=2),
-        Operator(function=with_forms(aten.cat.default), problem=Copy, lower=lower_cat, draw=draw_cat, tolerance=0),
+        Operator(function=with_forms(aten.cat.default), problem=Copy, lower=lower_cat, draw=draw_cat,
+                 tolerance=0),
         Operator(function=(aten.arange.start_step, aten.arange.start), problem=Range, lower=lower_arange,
                  samples=whole((3, 200, 7), (5, 5, 1), (9, 2, 1)), tolerance=0),
         Operator(function=aten.arange.default, problem=Range, samples=whole((150,)), tolerance=0,

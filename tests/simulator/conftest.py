@@ -26,7 +26,9 @@ def simulate():
         problem = problem or Copy((out.numel(),), out.element_size(), Layout((1,)), Layout((1,)), (0,))
         hardware = Hardware(name="acme", compute_units=2, **(chip or {}))
         writable = getattr(problem, "writes", tuple(operands))
-        step = SimulatedPlan("acme.faulty", problem, Plan([launch] * launches), operands, writable, hardware, DRIVER)
+        step = SimulatedPlan(
+            "acme.faulty", problem, Plan([launch] * launches), operands, writable, hardware, DRIVER
+        )
         step.run(tensors, [tensor.data_ptr() for tensor in tensors])
         return out
 

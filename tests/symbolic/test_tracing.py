@@ -40,7 +40,12 @@ FOLLOWED = {
     "helpers": lambda n: (ceil_div(n, 8), next_power_of_2(n), gcd(n, 16, n + 8), triton.cdiv(n, 4)),
     "floats": lambda n: (n / 4, math.ceil(n / 3), math.floor(n * 0.7), n * 1.5 < 100.25, -(n + 0.5)),
     "branches": lambda n: (min(n, 64), max(n, 1), n or 1, 3 if n in (1, 2) else 4, sorted([n, 3])),
-    "built-ins": lambda n: (sum([n, n]), math.prod([n, 2]), isinstance(n, int), isinstance(n, numbers.Integral)),
+    "built-ins": lambda n: (
+        sum([n, n]),
+        math.prod([n, 2]),
+        isinstance(n, int),
+        isinstance(n, numbers.Integral),
+    ),
     "containers": lambda n: {"tile": Tile(n + 1), "copy": copy.deepcopy([n]), "none": n is None or n == "x"},
     "few values": lambda n: (specialize(n % 2) * [0], {1: "a", 2: "b"}[gcd(n, 2)], n),
 }

@@ -82,7 +82,9 @@ class Acme:
             self.launched.append(settings)
             self.clock.launch(self.cost(settings), self.host_us)
             typed = [
-                triton_compile.Address(value.dtype, value.data_ptr()) if isinstance(value, torch.Tensor) else value
+                triton_compile.Address(value.dtype, value.data_ptr())
+                if isinstance(value, torch.Tensor)
+                else value
                 for value in values
             ]
             if not self.skips(settings):

@@ -8,7 +8,7 @@ import torch
 from gems_core.backends import tables
 from gems_core.backends.target import resolve
 from gems_core.errors import BackendError, ConfigError
-from gems_core.operators.registry import operators
+from gems_core.operators.registry import built_in_names
 from gems_core.tuning import groups, runner, samples, search, thresholds, trials, warming
 
 X = torch.arange(45.0).view(5, 9)
@@ -143,7 +143,7 @@ def test_thresholds_count_the_hosts_time(acme, gems_tune, monkeypatch, host_us, 
 
 
 def test_every_operator_has_a_ladder_in_its_own_unit():
-    assert samples.LADDERS.keys() == operators().keys()
+    assert samples.LADDERS.keys() == set(built_in_names())
     for name, make in samples.LADDERS.items():
         call = trials.captured(make(8))
         assert (call.overload.operator.name, call.overload.operator.size(call.args)) == (

@@ -12,7 +12,7 @@ import gems_core as gems
 from gems_core.backends import tables
 from gems_core.backends.tables import Table
 from gems_core.errors import ConfigError, GemsWarning
-from gems_core.planning.size_classes import size_class
+from gems_core.problems.size_classes import size_class
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
 DEVICE = "Acme 100"

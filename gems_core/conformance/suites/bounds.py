@@ -1,30 +1,46 @@
-"""An index out of range is reported as stock PyTorch reports it, and touches nothing outside a tensor."""
+"""An index out of range is an error, and a kernel that meets one touches nothing outside a tensor."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import torch
 
-from gems_core.conformance.checks import Call, Check, leaves
-from gems_core.conformance.recipes import RECIPES, draw_call
+from gems_core.checking.indices import Bounded, bounded
+from gems_core.checking.reference import lowering_of
+from gems_core.conformance.checks import Call, Check
+from gems_core.conformance.drawing import draw_call
+from gems_core.conformance.subject import Subject
+from gems_core.direct.intercept import capture
 from gems_core.samples.draw import Draw
 
 SHAPE = (6, 40)
-INDEXED = tuple(op for op in RECIPES if op.startswith(("gather", "index", "scatter")))
+FAR_BELOW_ZERO = -(2**30)
 
 
-def bounds_checks(op: str) -> Iterator[Check]:
-    if op not in INDEXED:
-        return
-    for detail, axis, value in (("past_the_end", 0, SHAPE[0]), ("far_below_zero", 1, -(2**30))):
-        name = f"{op}/bounds/{detail}"
-        build = partial(_build, name, axis, value)
-        yield Check(name, build, torch.float32, quick=axis == 0, out_of_range=True)
+def bounds_checks(op: str, subject: Subject) -> Iterator[Check]:
+    # On a device with asserts, gems leaves the index to the kernel anyway.
+    variants = (False,) if subject.on_device and subject.device_assert else (False, True)
+    for axis, detail in enumerate(("past_the_end", "far_below_zero")):
+        seed = f"{op}/bounds/{detail}"
+        for unchecked in variants if _indices(_valid(seed, axis)) else ():
+            name, build = seed + "-unchecked" * unchecked, partial(_build, seed, axis)
+            yield Check(name, build, torch.float32, quick=axis == 0, out_of_range=True, unchecked=unchecked)
 
 
-def _build(name: str, axis: int, value: int) -> Call:
-    draw = Draw.seeded(name, torch.float32, SHAPE, layout="contiguous", axis=axis)
-    call = draw_call(name.partition("/")[0], draw)
-    index = next(x for _, x in leaves(call.args) if isinstance(x, torch.Tensor) and not x.is_floating_point())
-    index.view(-1)[-1] = value
+def _valid(seed: str, axis: int) -> Call:
+    return draw_call(
+        seed.partition("/")[0], Draw.seeded(seed, torch.float32, SHAPE, layout="contiguous", axis=axis)
+    )
+
+
+def _indices(call: Call) -> list[Bounded]:
+    reached = capture(call.function, call.args, call.kwargs)
+    lowering = lowering_of(reached)
+    return bounded(lowering.index_ranges, reached.tensors) if lowering else []
+
+
+def _build(seed: str, axis: int) -> Call:
+    call = _valid(seed, axis)
+    index, _, extent = _indices(call)[0]
+    index[(-1,) * index.dim()] = FAR_BELOW_ZERO if axis else extent
     return call

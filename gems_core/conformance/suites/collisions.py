@@ -1,12 +1,14 @@
 """Many updates to few places: none may be lost, and under the deterministic flag their order is fixed."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
 
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.recipes import RECIPES, function_of
+from gems_core.conformance.drawing import reductions_of
+from gems_core.conformance.suites.crowded import Form, Geometry, forms
 from gems_core.samples.draw import Draw
 
 TARGETS, COLUMNS = 3, 4
@@ -15,36 +17,26 @@ REDUCTION_OF = {"add": "sum", "max": "amax", "min": "amin", "cas": "prod"}
 USUAL_DTYPES = (torch.float32, torch.bfloat16, torch.int32)
 
 
-def collision_checks(atomics: Iterable[tuple[str, torch.dtype]], on_device: bool) -> Iterator[Check]:
-    rows = 20_000 if on_device else 600
-    declared = {(REDUCTION_OF[atomic], dtype) for atomic, dtype in atomics}
-    for op in (
-        "index_add",
-        "index_reduce",
-        "index_put",
-        "index_copy",
-        "scatter",
-        "scatter_add",
-        "scatter_reduce",
-    ):
-        for reduction in RECIPES[op].reductions:
-            dtypes = set(USUAL_DTYPES)
-            if op == "scatter_reduce":
-                dtypes |= {dtype for how, dtype in declared if how == reduction and dtype.is_signed}
-            for dtype in sorted(dtypes, key=str) if reduction != "assign" else ():
-                name = f"{op}/contention/{dtype_name(dtype)}-{reduction}"
-                quick = dtype == torch.float32 and op in ("index_add", "scatter_reduce")
-                yield Check(
-                    name, partial(_colliding, name, dtype, reduction, rows, False), dtype, quick=quick
-                )
-            if reduction in ("assign", "sum", "mean"):
-                name = f"{op}/deterministic/{reduction}"
-                build = partial(_colliding, name, torch.float32, reduction, rows // 4, True)
-                yield Check(name, build, torch.float32, quick=op in ("index_add", "scatter"), runs=3)
+def collision_checks(op: str, atomics: Iterable[tuple[str, torch.dtype]], on_device: bool) -> Iterator[Check]:
+    rows, reductions = 20_000 if on_device else 600, reductions_of(op)
+    # An operator with every reduction tries each atomic that the hardware declares.
+    has_all = set(REDUCTION_OF.values()) <= set(reductions)
+    for form in forms(op):
+        how = form.reduction
+        declared = (dtype for atomic, dtype in atomics if REDUCTION_OF.get(atomic) == how and dtype.is_signed)
+        dtypes = {*USUAL_DTYPES, *(declared if has_all else ())}
+        for dtype in sorted(dtypes, key=str) if how != "assign" else ():
+            name = f"{op}/contention/{dtype_name(dtype)}-{how}"
+            quick = dtype == torch.float32 and (has_all or len(reductions) == 1)
+            yield Check(name, partial(_colliding, name, form, dtype, rows, False), dtype, quick=quick)
+        if how in ("assign", "sum", "mean"):
+            name = f"{op}/deterministic/{how}"
+            build = partial(_colliding, name, form, torch.float32, rows // 4, True)
+            yield Check(name, build, torch.float32, quick=len(reductions) == 1, runs=3)
 
 
-def _colliding(name: str, dtype: torch.dtype, reduction: str, rows: int, deterministic: bool) -> Call:
-    op, draw = name.partition("/")[0], Draw.seeded(name, dtype, (rows, COLUMNS))
+def _colliding(name: str, form: Form, dtype: torch.dtype, rows: int, deterministic: bool) -> Call:
+    reduction, draw = form.reduction, Draw.seeded(name, dtype, (rows, COLUMNS))
     if deterministic:
         # These do round, so another order of additions gives other bits.
         source = torch.rand(draw.shape, generator=draw.data)
@@ -56,15 +48,6 @@ def _colliding(name: str, dtype: torch.dtype, reduction: str, rows: int, determi
         source[:: rows // 6] *= 2
     else:
         source = draw.integers(-120, 121, draw.shape) * draw.mask(draw.shape, 60 / rows)
-    target, source = torch.ones(TARGETS, COLUMNS, dtype=dtype), source.to(dtype)
-    index = draw.positions(draw.shape if op.startswith("scatter") else (rows,), TARGETS)
-
-    args: tuple[object, ...] = (target, 0, index, source)
-    kwargs = {}
-    if op == "index_put":
-        args = (target, [index], source, reduction == "sum")
-    elif op.endswith("_reduce"):
-        args = (*args, reduction)
-    elif op == "scatter" and reduction != "assign":
-        kwargs = {"reduce": "add" if reduction == "sum" else "multiply"}
-    return Call(function_of(op), args, kwargs, reduction != "assign", deterministic)
+    own, index = torch.ones(TARGETS, COLUMNS, dtype=dtype), draw.positions(draw.shape, TARGETS)
+    call = form.call(Geometry("rows", draw.shape, 0, TARGETS), own, index, source.to(dtype))
+    return dataclasses.replace(call, deterministic=deterministic)

@@ -1,4 +1,4 @@
-"""The differential fuzzer. A call depends only on the seed, its number and whether a device runs it."""
+"""The differential fuzzer. A call depends only on its check's id, and on whether a device runs it."""
 
 import dataclasses
 import math
@@ -10,38 +10,39 @@ from typing import Any
 import torch
 
 from gems_core.conformance.checks import Call, Check, leaves, map_leaves
-from gems_core.conformance.recipes import RECIPES, draw_call
+from gems_core.conformance.drawing import draw_call, drawn_declarations, forms_of
 from gems_core.conformance.suites.sweeps import DTYPES
-from gems_core.samples.draw import Draw, Shape, generator
+from gems_core.samples.draw import HAZARDS, Draw, Shape, generator
 
 SIZES = (1, 2, 3, 5, 8, 16, 17, 32, 63, 64, 130, 256, 1025, 2048)
 DEVICE_SIZES = (*SIZES, 4099, 16384, 70_001)
-# A new layout may cost a compilation, so a long run goes on to give each layout to several calls.
-FRESH_CALLS, CALLS_PER_LAYOUT = 3200, 32
+# A new layout may cost a compilation, so an operator's later calls share each layout.
+FRESH_CALLS, CALLS_PER_LAYOUT = 176, 32
 INVALID_SHARE = 0.1
+HAZARD_SHARE = 0.5
 
 
 def fuzz_checks(ops: Sequence[str], count: int, seed: int, on_device: bool) -> Iterator[Check]:
-    """The first `count` calls of the operators `ops`, taken from the sequence that has all operators."""
-    names = list(RECIPES)
-    number = 0
-    while count and not set(ops).isdisjoint(names):
+    """`count` calls, for which the operators that can draw one take turns."""
+    names = [op for op in ops if drawn_declarations(op)]
+    for turn in range(count if names else 0):
+        number, op = turn // len(names), names[turn % len(names)]
         layout = number if number < FRESH_CALLS else FRESH_CALLS + (number - FRESH_CALLS) // CALLS_PER_LAYOUT
-        op = names[layout % len(names)]
-        if op in ops:
-            plan_seed, name = f"{seed}-{layout}", f"{op}/fuzz/{seed}-{number}"
-            dtype = random.Random(f"dtype {plan_seed}").choice((*DTYPES, *DTYPES[:3], torch.float32))
-            invalid = random.Random(name).random() < INVALID_SHARE
-            build = partial(_build, name, plan_seed, dtype, invalid, on_device)
-            yield Check(name, build, dtype, "either" if invalid else "kernel")
-            count -= 1
-        number += 1
+        plan_seed, name = f"{op} {seed}-{layout}", f"{op}/fuzz/{seed}-{number}"
+        dtype = random.Random(f"dtype {plan_seed}").choice((*DTYPES, *DTYPES[:3], torch.float32))
+        invalid = random.Random(name).random() < INVALID_SHARE
+        build = partial(_build, name, plan_seed, dtype, invalid, on_device)
+        yield Check(name, build, dtype, "either" if invalid else "kernel")
 
 
 def _build(name: str, plan_seed: str, dtype: torch.dtype, invalid: bool, on_device: bool) -> Call:
     op, plan = name.partition("/")[0], random.Random(plan_seed)
     draw = Draw(plan, generator(name), dtype, _shape(plan, on_device))
-    call = draw_call(op, draw, plan.choice(("functional", *RECIPES[op].forms)))
+    # Values are no part of a layout, so calls that share one each get their own.
+    values = random.Random(f"values {name}")
+    if not invalid and values.random() < HAZARD_SHARE:
+        draw.hazard, draw.crowd = values.choice(HAZARDS), values.choice((1, 512 if on_device else 24))
+    call = draw_call(op, draw, plan.choice((None, *forms_of(op))))
     if invalid:
         call = _spoil(call, random.Random(f"spoil {name}"))
     # A spoilt call may still be valid, and then write one place twice.
@@ -62,7 +63,7 @@ def _shape(plan: random.Random, on_device: bool) -> Shape:
 def _spoil(call: Call, rng: random.Random) -> Call:
     """Change one argument into something that PyTorch probably rejects."""
     # PyTorch prints a warning when it resizes an out= that is not empty.
-    emptied = {"out": call.kwargs["out"].new_empty(0)} if "out" in call.kwargs else {}
+    emptied = {name: call.kwargs[name].new_empty(0) for name in call.outs}
     arguments = (call.args, call.kwargs | emptied)
     values = [value for _, value in leaves(arguments)]
     victim = rng.choice([n for n, value in enumerate(values) if isinstance(value, torch.Tensor | int | str)])

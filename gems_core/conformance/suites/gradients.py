@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 
+from gems_core.checking.judge import DEFAULT_TOLERANCE
 from gems_core.conformance.checks import Call, Check, leaves, map_leaves
-from gems_core.conformance.recipes import RECIPES, draw_call
+from gems_core.conformance.drawing import draw_call, reductions_of
+from gems_core.conformance.observe import observe
 from gems_core.samples.draw import Draw
 
 Function = Callable[..., torch.Tensor]
 
 
 def gradient_checks(op: str) -> Iterator[Check]:
-    if op in ("any", "all"):
-        return
-    # PyTorch defines no derivative for scatter's own reductions.
-    for reduction in ("assign",) if op == "scatter" else RECIPES[op].reductions or (None,):
+    for reduction in reductions_of(op) or (None,):
+        if observe(_build(f"{op}/gradient", backward, torch.float32, reduction), "cpu").error:
+            continue  # PyTorch has no such derivative.
         for method, dtype in (
             (backward, torch.float32),
             (gradcheck, torch.float64),
@@ -30,7 +31,7 @@ def gradient_checks(op: str) -> Iterator[Check]:
 
 
 def backward(function: Function, inputs: list[torch.Tensor]) -> Any:
-    result = function(*inputs)
+    result = next(x for _, x in leaves(function(*inputs)) if _is_float(x))
     weights = torch.arange(result.numel(), dtype=result.dtype).view(result.shape).to(result.device)
     return torch.autograd.grad(result, inputs, weights)
 
@@ -52,7 +53,7 @@ def _is_float(value: Any) -> bool:
 
 def _build(name: str, method: Callable[..., Any], dtype: torch.dtype, reduction: str | None) -> Call:
     op = name.partition("/")[0]
-    draw = Draw.seeded(name, dtype, (3, 4), layout="contiguous", reduction=reduction)
+    draw = Draw.seeded(name, dtype, (3, 4), layout="contiguous", reduction=reduction, differentiable=True)
     call = draw_call(op, draw)
 
     def smooth(value: Any) -> Any:
@@ -64,12 +65,6 @@ def _build(name: str, method: Callable[..., Any], dtype: torch.dtype, reduction:
         return 2.0 if isinstance(value, float) else value
 
     args = map_leaves(smooth, call.args)
-    if op == "index_fill":
-        # Its backward pass rejects the negative indices that its forward pass takes.
-        args = (*args[:2], args[2].clamp(min=0), args[3])
-    if op.startswith("scatter") and _is_float(args[3]):
-        # The derivative exists only for a source of the index's shape.
-        args = (*args[:3], smooth(torch.empty(args[2].shape)), *args[4:])
 
     def differentiate(*operands: Any) -> Any:
         def function(*inputs: torch.Tensor) -> torch.Tensor:
@@ -81,4 +76,4 @@ def _build(name: str, method: Callable[..., Any], dtype: torch.dtype, reduction:
         return method(function, [x for _, x in leaves(operands) if _is_float(x)])
 
     differentiate.__name__ = f"{method.__name__} of {op}"
-    return Call(differentiate, args, rounds=True)
+    return Call(differentiate, args, rounds=True, tolerance=max(call.tolerance, DEFAULT_TOLERANCE))

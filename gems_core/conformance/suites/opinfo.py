@@ -1,4 +1,4 @@
-"""PyTorch's own samples and error inputs for each built-in operator."""
+"""PyTorch's own samples and error inputs for each of its operators."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,15 +7,19 @@ from typing import Any
 import torch
 
 from gems_core._compat.torch_private import opinfo_database
+from gems_core.conformance.cases.tools import OPINFO_NAMES
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.recipes import RECIPES
+from gems_core.conformance.drawing import drawn_declarations, reductions_of
 from gems_core.errors import ConfigError
+from gems_core.operators.registry import built_in_names
+from gems_core.plugin.schemas import schema_of
 from gems_core.samples.draw import samples_of
-
-OPINFO_NAMES = {"index": "__getitem__"}
 
 
 def opinfo_checks(op: str) -> Iterator[Check]:
+    schema = schema_of(drawn_declarations(op)[0].functions[0])
+    if schema.namespace != "aten":
+        return
     try:
         database = opinfo_database()
     except ModuleNotFoundError as error:
@@ -31,7 +35,9 @@ def opinfo_checks(op: str) -> Iterator[Check]:
                 name = f"{op}/opinfo/{stem.format(dtype_name(dtype))}-{number}"
                 quick = dtype == torch.float32 and number % 4 == 0
                 # Samples of subscripts include slices, masks and several index tensors.
-                kernel = op not in ("index", "index_put") or _has_one_index(sample)
+                kernel = not schema.takes_a_subscript or _has_one_index(sample)
+                # A plugin may have declared only some of the overloads that the samples reach.
+                kernel &= op in built_in_names()
                 build = partial(_call, op, info, sample)
                 yield Check(name, build, dtype, "kernel" if kernel else "either", quick)
         for number, invalid in enumerate(
@@ -50,8 +56,9 @@ def _has_one_index(sample: Any) -> bool:
 
 
 def _call(op: str, info: Any, sample: Any) -> Call:
-    reductions = RECIPES[op].reductions
+    reductions, tolerance = reductions_of(op), max(each.tolerance for each in drawn_declarations(op))
     # Samples may write one place twice, and only the deterministic flag says which write wins.
-    deterministic = op in ("scatter", "index_copy", "index_put")
-    rounds = bool(set(reductions) - {"assign"})
-    return Call(info.op, (sample.input, *sample.args), dict(sample.kwargs), rounds, deterministic)
+    deterministic = "assign" in reductions
+    rounds = bool(set(reductions) - {"assign"} or tolerance)
+    args = (sample.input, *sample.args)
+    return Call(info.op, args, dict(sample.kwargs), rounds, deterministic, tolerance=tolerance)

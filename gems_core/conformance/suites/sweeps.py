@@ -1,4 +1,7 @@
-"""Every built-in operator across layouts, forms, shapes and dtypes."""
+"""Dtypes for each operator, and layouts, forms and shapes for each problem.
+
+Kernels see problems, so a problem's operators share its layouts out, and a new operator adds none.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,8 +9,11 @@ from typing import Any
 
 import torch
 
+from gems_core.backends.discovery import plugins
+from gems_core.checking.judge import DEFAULT_TOLERANCE
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.recipes import RECIPES, draw_call
+from gems_core.conformance.drawing import FORMS, draw_call, drawn_declarations, forms_of, reductions_of
+from gems_core.operators.registry import built_in_names
 from gems_core.samples.draw import LAYOUTS, Draw, Shape
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -34,36 +40,58 @@ DEVICE_SHAPES: dict[Shape, tuple[int, ...]] = {
     (70_001, 6): (0, 1),
     (24, 130, 256): (0, 1, 2),
 }
+# How many of a problem's operators try each layout and shape.
+TURNS = 3
 
 
 def sweep_checks(op: str, on_device: bool) -> Iterator[Check]:
-    recipe = RECIPES[op]
-    for row, layout in enumerate(LAYOUTS):
-        for column, form in enumerate(recipe.forms):
+    peers = _peers(op)
+    for column, form in enumerate(FORMS):
+        able = [peer for peer in peers if form in forms_of(peer)]
+        for row, layout in enumerate(LAYOUTS):
             # Widths take turns, because alignment and vector width depend on them.
             dtype = (torch.float32, torch.float16)[(row + column) % 2]
             shape: Shape = (3, 7, 16) if layout in ("contiguous", "offset", "broadcast") else (4, 7, 9)
-            quick = column == row % len(recipe.forms)
-            yield _check(f"{op}/layout/{layout}-{form}", dtype, shape, form, quick, layout=layout)
+            if _has_turn(op, able, row + column):
+                quick = column == row % len(FORMS)
+                yield _check(f"{op}/layout/{layout}-{form}", dtype, shape, form, quick, layout=layout)
 
-    for shape, axes in (SHAPES | DEVICE_SHAPES if on_device else SHAPES).items():
-        for axis in axes:
+    shapes = SHAPES | DEVICE_SHAPES if on_device else SHAPES
+    for item, (shape, axis) in enumerate((sizes, axis) for sizes in shapes for axis in shapes[sizes]):
+        if _has_turn(op, peers, item):
             name = f"{op}/shape/{'x'.join(map(str, shape)) or 'scalar'}-dim{axis}"
-            quick = shape in QUICK_SHAPES
-            yield _check(name, torch.float32, shape, "functional", quick, layout="contiguous", axis=axis)
-    for axis in (0, 1):
+            yield _check(
+                name, torch.float32, shape, None, shape in QUICK_SHAPES, layout="contiguous", axis=axis
+            )
+    for axis in (axis for axis in (0, 1) if _has_turn(op, peers, axis)):
         name = f"{op}/shape/41x72-dim{axis}-broadcast"
-        yield _check(name, torch.bfloat16, (41, 72), "functional", False, layout="broadcast", axis=axis)
+        yield _check(name, torch.bfloat16, (41, 72), None, False, layout="broadcast", axis=axis)
 
+    reductions = reductions_of(op)
     for dtype in DTYPES:
-        for reduction in recipe.reductions if len(recipe.reductions) > 1 else (None,):
+        for reduction in reductions if len(reductions) > 1 else (None,):
             name = f"{op}/dtype/{dtype_name(dtype)}" + (f"-{reduction}" if reduction else "")
-            yield _check(name, dtype, (9, 20), "functional", dtype in QUICK_DTYPES, reduction=reduction)
+            yield _check(name, dtype, (9, 20), None, dtype in QUICK_DTYPES, reduction=reduction)
 
     yield Check(f"{op}/cache/same_shape_other_layouts", partial(_in_sequence, op), torch.float16)
 
 
-def _check(name: str, dtype: torch.dtype, shape: Shape, form: str, quick: bool, **fixed: Any) -> Check:
+def _peers(op: str) -> list[str]:
+    """The operators of the same problem. A plugin's are apart, so that it changes no other check."""
+    core = built_in_names()
+    keys = {
+        name: (name in core, declarations[0].problem)
+        for name in plugins().operators
+        if (declarations := drawn_declarations(name))
+    }
+    return [name for name, key in keys.items() if key == keys[op]]
+
+
+def _has_turn(op: str, peers: list[str], item: int) -> bool:
+    return op in peers and (peers.index(op) * TURNS + item) % len(peers) < TURNS
+
+
+def _check(name: str, dtype: torch.dtype, shape: Shape, form: str | None, quick: bool, **fixed: Any) -> Check:
     op = name.partition("/")[0]
     return Check(
         name, lambda: draw_call(op, Draw.seeded(name, dtype, shape, **fixed), form), dtype, quick=quick
@@ -81,4 +109,7 @@ def _in_sequence(op: str) -> Call:
     def in_sequence(*arguments: Any) -> list[torch.Tensor]:
         return [calls[0].function(*args, **kwargs) for args, kwargs in arguments]
 
-    return Call(in_sequence, tuple((call.args, call.kwargs) for call in calls), rounds=calls[0].rounds)
+    arguments, rounds = tuple((call.args, call.kwargs) for call in calls), calls[0].rounds
+    return Call(
+        in_sequence, arguments, rounds=rounds, tolerance=max(calls[0].tolerance, DEFAULT_TOLERANCE * rounds)
+    )

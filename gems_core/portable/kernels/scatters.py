@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from gems_core.plugin.language import (
+    accumulate,
     checked_index,
     combine,
     finish,
@@ -42,8 +43,10 @@ def scatter_plain(
 def encoded(value, totals, REDUCE: tl.constexpr, ENCODING: tl.constexpr):
     if ENCODING == "ordered":
         result = to_ordered(value, REDUCE)
-    else:
+    elif ENCODING == "bits":
         result = value.to(totals.dtype.element_ty, bitcast=True)
+    else:
+        result = value.to(totals.dtype.element_ty)
     return result
 
 
@@ -94,7 +97,7 @@ def scatter_atomic(
         elif REDUCE == "amin":
             tl.atomic_min(totals + cell, to_ordered(value, REDUCE), mask=live)
         else:
-            tl.atomic_add(totals + cell, value, mask=live)
+            tl.atomic_add(totals + cell, encoded(value, totals, REDUCE, ENCODING), mask=live)
 
         count = counts + cell // row_length
         once = live & (position % row_length == 0)
@@ -120,8 +123,10 @@ def finish_totals(
         own = tl.load(target)
         if ENCODING == "ordered":
             value = from_ordered(tl.load(totals + cell), widen(own).dtype)
-        else:
+        elif ENCODING == "bits":
             value = tl.load(totals + cell).to(widen(own).dtype, bitcast=True)
+        else:
+            value = tl.load(totals + cell).to(widen(own).dtype)
         count = tl.load(counts + cell // row_length)
         result = finish(value, count + SELF, own.dtype, REDUCE)
         tl.store(target, tl.where(count > 0, result, own), mask=live)
@@ -171,11 +176,13 @@ def reduce_runs(
             if not SELF:
                 running = identity(running, REDUCE)
             count = tl.zeros((BLOCK,), tl.int32)
+            excess = identity(running, "sum")
             active = owner & live
             while tl.max(active.to(tl.int32), axis=0) != 0:
                 update = tl.load(order + tl.minimum(rank + count, updates - 1))
                 value = scaled(tl.load(values + offset(update, update_shape, update_strides)), alpha)
-                running = tl.where(active, combine(running, value, REDUCE), running)
+                further, excess = accumulate(running, excess, value, REDUCE)
+                running = tl.where(active, further, running)
                 count += active.to(tl.int32)
                 following = tl.load(keys + tl.minimum(rank + count, updates - 1))
                 active = active & ((rank + count < updates) & (following == key))

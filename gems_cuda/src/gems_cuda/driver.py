@@ -79,7 +79,7 @@ def _enter_context(device: int) -> None:
 
 @functools.cache
 def _target(device: int) -> tuple[str, int, int] | None:
-    """None for another vendor's device that calls itself cuda, or a Triton whose kernels' form is not known."""
+    """None for another vendor's device that calls itself cuda, or for a Triton that is not known."""
     if hardware.probe() is not None or not hardware.knows_tritons_kernels():
         return None
     major, minor = torch.cuda.get_device_capability(device)

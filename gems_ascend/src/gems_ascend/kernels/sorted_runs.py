@@ -15,7 +15,7 @@ from gems_ascend.kernels.tiles import (
     wide,
     write,
 )
-from gems_core.plugin.language import combine, finish, identity, offset, scaled, widen
+from gems_core.plugin.language import accumulate, finish, identity, offset, scaled, widen
 
 
 @triton.jit
@@ -112,9 +112,10 @@ def reduce_runs(
             else:
                 total = widen(tl.load(place, mask=written))
                 total = tl.where(own != 0, total, identity(total, REDUCE))
+                excess = identity(total, "sum")
                 for position in range(start, end):
                     values = tl.load(origins + (first + tl.load(order + position) * source_step), mask=taken)
-                    total = combine(total, scaled(values, alpha), REDUCE)
+                    total, excess = accumulate(total, excess, scaled(values, alpha), REDUCE)
                 result = _result(total, end - start + own, out.dtype.element_ty, REDUCE)
             tl.store(place, result, mask=written)
             start = end

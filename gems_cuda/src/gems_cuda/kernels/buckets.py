@@ -8,8 +8,7 @@ from gems_cuda.kernels.addressing import report_bad_index
 
 SURVEY = tl.constexpr(0)
 COUNT = tl.constexpr(1)
-ALLOT = tl.constexpr(2)
-PLACE = tl.constexpr(3)
+PLACE = tl.constexpr(2)
 
 
 @triton.jit
@@ -33,18 +32,30 @@ def count_tile(keys, ranks, shard, update, live):
 
 
 @triton.jit
-def allot_tile(counters, target, buckets, SPREAD: tl.constexpr):
-    """Turn each counter into the start of a range, taken from the cursor that follows the counters."""
-    live = target < buckets
-    sizes = tl.zeros(target.shape, tl.int32)
+def is_unsorted(disorder, surveyors, SURVEYORS: tl.constexpr):
+    surveyor = tl.arange(0, SURVEYORS)
+    return tl.max(tl.load(disorder + surveyor, mask=surveyor < surveyors, other=0), axis=0) != 0
+
+
+@triton.jit
+def run_lengths(counters, target, buckets, SPREAD: tl.constexpr):
+    lengths = tl.zeros(target.shape, tl.int32)
     for part in tl.static_range(SPREAD):
-        sizes += tl.load(counters + part * buckets + target, mask=live, other=0)
-    first = tl.atomic_add(counters + SPREAD * buckets, tl.sum(sizes, axis=0), sem="relaxed")
-    starts = first + tl.cumsum(sizes, axis=0) - sizes
+        lengths += tl.load(counters + part * buckets + target, mask=target < buckets, other=0)
+    return lengths
+
+
+@triton.jit
+def allot_tile(counters, target, first, buckets, SPREAD: tl.constexpr):
+    """Turn each counter into the start of a range, from `first` on. Returns where the last range ends."""
+    live = target < buckets
+    lengths = run_lengths(counters, target, buckets, SPREAD)
+    starts = first + tl.cumsum(lengths, axis=0) - lengths
     for part in tl.static_range(SPREAD):
         size = tl.load(counters + part * buckets + target, mask=live, other=0)
         tl.store(counters + part * buckets + target, starts, mask=live)
         starts += size
+    return first + tl.sum(lengths, axis=0)
 
 
 @triton.jit
@@ -63,15 +74,13 @@ def bucket(
     window, shape, strides, WRAP: tl.constexpr, WIDE: tl.constexpr,
     SURVEYORS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A counting sort in four launches of one kernel, which skips its work if the index is sorted.
+    """A counting sort in three phases, with `allot` before the last. It does nothing if the index is sorted.
 
-    Each target has `SPREAD` counters far apart, since atomics on one address take turns. Targets
-    get their ranges in no fixed order, which spares a scan across programs. `PLACE` passes over the
-    updates once for each `window` of targets, so that its random writes meet in the cache.
+    Each target has `SPREAD` counters far apart, since atomics on one address take turns. `PLACE`
+    passes over the updates once for each `window` of targets, so that its random writes meet in the cache.
     """
     program = tl.program_id(0)
     buckets = targets + 1
-    cursor = SPREAD * buckets
     if phase == SURVEY:
         descents = tl.zeros((BLOCK,), tl.int32)
         for tile in range(program, tl.cdiv(updates, BLOCK), surveyors):
@@ -88,22 +97,47 @@ def bucket(
                 tl.store(edges + mine, target.to(tl.int64) << 32 | mine, mask=mine < updates)
         if counters is not None:
             tl.store(disorder + program, tl.max(descents, axis=0))
-            for tile in range(program, cursor // BLOCK + 1, surveyors):
-                tl.store(counters + lanes(tile, BLOCK, False), 0, mask=lanes(tile, BLOCK, False) <= cursor)
+            for tile in range(program, tl.cdiv(SPREAD * buckets, BLOCK), surveyors):
+                counter = lanes(tile, BLOCK, False)
+                tl.store(counters + counter, 0, mask=counter < SPREAD * buckets)
         report_bad_index(descents < 2)
     elif counters is not None:
-        surveyor = tl.arange(0, SURVEYORS)
-        if tl.max(tl.load(disorder + surveyor, mask=surveyor < surveyors, other=0), axis=0) != 0:
+        if is_unsorted(disorder, surveyors, SURVEYORS):
             tiles = tl.cdiv(updates, BLOCK)
             update = lanes(program % tiles, BLOCK, False)
             shard = counters + program % tiles % SPREAD * buckets
             if phase == COUNT:
                 count_tile(keys, ranks, shard, update, update < updates)
-            elif phase == ALLOT:
-                allot_tile(counters, lanes(program, BLOCK, False), buckets, SPREAD)
             else:
                 first_target = program // tiles * window
                 place_tile(edges, keys, ranks, shard, update, update < updates, first_target, window)
+
+
+@triton.jit
+def allot(
+    counters, disorder, shares, measuring, targets, surveyors,
+    SURVEYORS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A scan in two launches: each program measures its share of the targets, and then gives them ranges.
+
+    Only the order within a run varies then, as in stock's kernel. Each run's place is fixed, so the
+    strips always cut it alike, and a sum of equal terms repeats as stock's does.
+    """
+    if is_unsorted(disorder, surveyors, SURVEYORS):
+        program, buckets = tl.program_id(0), targets + 1
+        tiles = tl.cdiv(buckets, BLOCK)
+        each = tl.cdiv(tiles, tl.num_programs(0))
+        begin, end = program * each, tl.minimum(program * each + each, tiles)
+        if measuring:
+            lengths = tl.zeros((BLOCK,), tl.int32)
+            for tile in range(begin, end):
+                lengths += run_lengths(counters, lanes(tile, BLOCK, False), buckets, SPREAD)
+            tl.store(shares + program, tl.sum(lengths, axis=0))
+        else:
+            earlier = tl.arange(0, SURVEYORS)
+            first = tl.sum(tl.load(shares + earlier, mask=earlier < program, other=0), axis=0)
+            for tile in range(begin, end):
+                first = allot_tile(counters, lanes(tile, BLOCK, False), first, buckets, SPREAD)
 
 
 @triton.jit

@@ -8,12 +8,9 @@ from gems_cuda.kernels.shared_memory import fetch
 
 
 @triton.jit
-def untouched(like, REDUCE: tl.constexpr, SELF: tl.constexpr):
+def untouched(like, REDUCE: tl.constexpr):
     """The word that a cell starts as. It changes no result, and no float's extreme leaves it there."""
-    word = identity(tl.zeros(like.shape, tl.int32), REDUCE)
-    if (REDUCE == "sum" or REDUCE == "mean") and (SELF and like.dtype.is_floating()):
-        word = identity(word, "amax")  # The bits of -0.0.
-    return word
+    return identity(tl.zeros(like.shape, tl.int32), REDUCE)
 
 
 @triton.jit
@@ -23,9 +20,13 @@ def as_word(value, REDUCE: tl.constexpr):
 
 @triton.jit
 def write_back(
-    target, address, live, REDUCE: tl.constexpr, SELF: tl.constexpr, BITS: tl.constexpr, TALLY: tl.constexpr
-):
-    """Store the results of the cells at `address`. Their counts lie `TALLY` bytes on, unless that is 0."""
+    target, address, live, REDUCE: tl.constexpr, SELF: tl.constexpr, HELD: tl.constexpr, BITS: tl.constexpr,
+    TALLY: tl.constexpr,
+):  # fmt: skip
+    """Store the results of the cells at `address`. Their counts lie `TALLY` bytes on, unless that is 0.
+
+    `HELD` cells began as the output's elements, and the others as `untouched`.
+    """
     total = fetch(address, BITS)
     count = total * 0
     if REDUCE != "assign":
@@ -33,12 +34,17 @@ def write_back(
         if TALLY:
             count = fetch(address + TALLY, 32)
             live &= count > 0
-        else:
-            live &= total != untouched(like, REDUCE, SELF)
+        elif not HELD:
+            live &= total != untouched(like, REDUCE)
         if REDUCE == "amax" or REDUCE == "amin":
             total = from_ordered(total, like.dtype)
         else:
             total = total.to(like.dtype, bitcast=True)
-        if SELF:
+        if HELD:
+            if target.dtype.element_ty != like.dtype:
+                # Narrowing would change the bits of a NaN that was there all along.
+                own = widen(tl.load(target, mask=live & (total != total), other=0.0))
+                live &= own == own
+        elif SELF:
             total = combine(widen(tl.load(target, mask=live)), total, REDUCE)
     tl.store(target, finish(total, count + SELF, target.dtype.element_ty, REDUCE), mask=live)

@@ -3,8 +3,32 @@
 import triton
 import triton.language as tl
 
-from gems_core.plugin.language import checked_index, combine, finish, identity, lanes, scaled, widen
+from gems_core.plugin.language import (
+    checked_index,
+    combine,
+    finish,
+    identity,
+    lanes,
+    scaled,
+    to_ordered,
+    widen,
+)
 from gems_cuda.kernels.addressing import aligned, locate, report_bad_index, spread
+
+# A float32 atomic flushes subnormals, as stock's does, but stock's bfloat16 one keeps them. So a bfloat16
+# below `FAINT` goes to a copy of its own, divided by `FAINT`. No sum in either copy is then subnormal.
+FAINT = tl.constexpr(2.0**-64)
+
+
+@triton.jit
+def is_faint(value):
+    return (tl.abs(value) < FAINT) & (value != 0)
+
+
+@triton.jit
+def is_huge(value):
+    """Whether 2**31 such terms could overflow."""
+    return tl.abs(value) >= (2.0**990 if value.dtype.is_fp64() else 2.0**94)
 
 
 @triton.jit
@@ -38,18 +62,18 @@ def scatter(
     out, counts, source, index, alpha, total, extent, stride, source_step, hop, tally, cells,
     shape, magics, shifts, out_strides, source_strides, index_strides, count_strides, column_strides,
     REDUCE: tl.constexpr, ATOMIC: tl.constexpr, SELF: tl.constexpr, SOURCE: tl.constexpr,
-    COPIES: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
+    COPIES: tl.constexpr, FAINT_COPY: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr,
+    BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
     """A vector's elements share an index. `counts`, if given, learns which rows were reached.
 
     A narrow mean counts in an extra column, number `tally`, so that one atomic request carries both.
     Programs take turns among `COPIES` of `out`, `cells` apart, since atomics on one address queue up.
+    With `FAINT_COPY`, the copy for faint terms follows them.
     """
     tile = tl.program_id(0)
     if hop is not None:
         tile = (tile.to(tl.int64) * hop % tl.num_programs(0)).to(tl.int32)
-    if COPIES > 1:
-        out += tile % COPIES * aligned(cells, VECTOR)
     position = lanes(tile, BLOCK, WIDE)[:, None]
     read = tl.minimum(position, total - 1)
     picked = tl.load(index + locate(read, shape, magics, shifts, index_strides, WIDE))
@@ -77,15 +101,24 @@ def scatter(
         count = tl.full((BLOCK, VECTOR), 1 + SELF, tl.int32)
         tl.store(target, finish(value, count, out.dtype.element_ty, REDUCE), mask=live)
     elif REDUCE == "sum" or REDUCE == "mean":
+        if FAINT_COPY:
+            faint = is_faint(value)
+            apart = target + COPIES * aligned(cells, VECTOR)
+            tl.atomic_add(apart, value * (1 / FAINT), mask=live & faint, sem="relaxed")
+            value = tl.where(faint, 0.0, value)
+        if COPIES > 1:
+            if value.dtype.is_floating():
+                # Only the first copy has the output's own value, without which huge terms could overflow.
+                huge = is_huge(value)
+                tl.atomic_add(target, value, mask=live & huge, sem="relaxed")
+                value = tl.where(huge, 0.0, value)
+            target += tile % COPIES * aligned(cells, VECTOR)
         tl.atomic_add(target, value, mask=live, sem="relaxed")
     else:
         # Most updates change nothing, and a read is far cheaper than an atomic. A stale read is safe.
-        seen = tl.load(target)
-        if REDUCE == "amax":
-            settled = value <= seen
-        else:
-            settled = value >= seen
-        atomic_extreme(target, value, live & ~settled & (seen == seen), REDUCE)
+        # Comparing as integers tells the two zeros apart, so the same one always wins.
+        offered, seen = to_ordered(value, REDUCE), to_ordered(tl.load(target), REDUCE)
+        atomic_extreme(target, value, live & (offered > seen if REDUCE == "amax" else offered < seen), REDUCE)
         if counts is not None:
             # Any other value shows in the total itself.
             noted = live & (value == identity(value, REDUCE))
@@ -108,7 +141,8 @@ def merged(first, cells, COPIES: tl.constexpr):
 @triton.jit
 def stage(
     out, totals, counts, finishing, total, targets, tally, shape, magics, shifts, out_strides, count_strides,
-    REDUCE: tl.constexpr, SELF: tl.constexpr, COPIES: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
+    REDUCE: tl.constexpr, SELF: tl.constexpr, COPIES: tl.constexpr, FAINT_COPY: tl.constexpr,
+    WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Start the wide copy of the output, or write it back. One kernel, so that it compiles once."""
     cell = lanes(tl.program_id(0), BLOCK, WIDE)
@@ -126,16 +160,23 @@ def stage(
         if tally is not None:
             count = merged(totals + read - column + tally, total, COPIES).to(tl.int32)
         combined = merged(totals + read, total, COPIES)
+        if FAINT_COPY:
+            combined += tl.load(totals + COPIES * total + read) * FAINT
         reached = count > 0
         if REDUCE == "amax" or REDUCE == "amin":
             reached |= combined != identity(combined, REDUCE)
         tl.store(target, finish(combined, count + SELF, out.dtype.element_ty, REDUCE), mask=real & reached)
     else:
         start = identity(tl.zeros((BLOCK,), totals.dtype.element_ty), REDUCE)
+        nothing = start * -1  # Adding -0.0 changes no float, not even a zero's sign.
         for copy in tl.static_range(1, COPIES):
-            tl.store(totals + copy * total + cell, start, mask=live)
+            tl.store(totals + copy * total + cell, nothing, mask=live)
         if SELF:
             start = tl.where(real, widen(tl.load(target, mask=real)), start)
+        if FAINT_COPY:
+            faint = is_faint(start)
+            tl.store(totals + COPIES * total + cell, tl.where(faint, start * (1 / FAINT), nothing), mask=live)
+            start = tl.where(faint, nothing, start)
         tl.store(totals + cell, start, mask=live)
         if counts is not None:
             tl.store(counts + cell, 0, mask=cell < targets)

@@ -6,6 +6,7 @@ import triton.language as tl
 from gems_core.plugin.language import checked_index, offset, scaled, widen
 from gems_cuda.kernels.addressing import report_bad_index
 from gems_cuda.kernels.cells import as_word, untouched, write_back
+from gems_cuda.kernels.elementwise import is_huge
 from gems_cuda.kernels.shared_memory import fetch, put, reserve, update
 
 
@@ -58,10 +59,19 @@ def gather_lines(
 
 
 @triton.jit
+def may_join(pending, value):
+    """Whether two terms can be added ahead of their cell, with no result that stock's atomics could not give.
+
+    Huge terms could overflow. Equal terms give one sum in any order, but not once some are added in pairs.
+    """
+    return ~is_huge(value) & ((value != pending) | (value == 0) | (value == 1))
+
+
+@triton.jit
 def scatter_lines(
     out, source, index, alpha, extent, span, count, lines, out_strides, source_strides, index_strides,
-    REDUCE: tl.constexpr, SELF: tl.constexpr, ATOMIC: tl.constexpr, BITS: tl.constexpr, STEP: tl.constexpr,
-    WRAP: tl.constexpr, WIDE: tl.constexpr, BYTES: tl.constexpr, BLOCK: tl.constexpr,
+    REDUCE: tl.constexpr, SELF: tl.constexpr, HELD: tl.constexpr, ATOMIC: tl.constexpr, BITS: tl.constexpr,
+    STEP: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr, BYTES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program holds `span` cells of a line, and reads all its updates. `STEP` is 0 for a single value.
 
@@ -76,11 +86,11 @@ def scatter_lines(
     out += offset(line, lines, out_strides) + first
     lane = tl.arange(0, BLOCK)
     like = widen(tl.zeros((BLOCK,), out.dtype.element_ty))
-    if REDUCE == "assign":
+    if HELD:
         hold(block, out, cells, BITS, 2 * BLOCK)
     else:
         for start in range(0, cells, BLOCK):
-            put(block + (start + lane) * 4, untouched(like, REDUCE, SELF), lane < cells - start, 32)
+            put(block + (start + lane) * 4, untouched(like, REDUCE), lane < cells - start, 32)
     tl.debug_barrier()
 
     index += offset(line, lines, index_strides)
@@ -101,8 +111,9 @@ def scatter_lines(
         elif ATOMIC == "add.f32":
             # This atomic is a loop that retries, so a lane first adds up what it has for one cell in a row.
             cell = tl.where(live, cell, -1)
-            update(block + pending_cell * 4, pending, (pending_cell != cell) & (pending_cell >= 0), ATOMIC)
-            pending_cell, pending = cell, tl.where(pending_cell == cell, pending + value, value)
+            joins = (pending_cell == cell) & may_join(pending, value)
+            update(block + pending_cell * 4, pending, ~joins & (pending_cell >= 0), ATOMIC)
+            pending_cell, pending = cell, tl.where(joins, pending + value, value)
         else:
             update(block + cell * 4, as_word(value, REDUCE), live, ATOMIC)
         sound &= valid
@@ -113,5 +124,5 @@ def scatter_lines(
     for start in range(0, cells, BLOCK):
         live = lane < cells - start
         address = block + tl.where(live, start + lane, 0) * (BITS // 8)
-        write_back(out + start + lane, address, live, REDUCE, SELF, BITS, 0)
+        write_back(out + start + lane, address, live, REDUCE, SELF, HELD, BITS, 0)
     report_bad_index(sound)

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from gems_core.plugin.language import checked_index, lanes, offset
+from gems_core.plugin.language import checked_index, finite_bits, lanes, offset
 from gems_cuda.kernels.addressing import aligned, report_bad_index
+
+# At this scale 2**10 bfloat16 terms cannot overflow a float32, and the least of them loses no bit.
+SHRINK = tl.constexpr(2.0**-12)
 
 
 @triton.jit
@@ -49,14 +52,18 @@ def sum_by_product(
         chosen, _ = targets_at(index, update, index_step, count, extent, WRAP)
         total = tl.dot((chosen[None, :] == target).to(tl.float32).to(values.dtype), values, total)
 
-    # Zero times an infinity or a NaN would spoil every target of that column.
-    if tl.max((total != total).to(tl.int32)) != 0:
+    # Zero times an infinity or a NaN would spoil every target of that column. A sum may also have
+    # overflowed for want of the output's own value. Such a tile is summed again, term by term and shrunk.
+    scale = 1.0
+    if tl.max(finite_bits(total)) == 0:
+        scale = SHRINK
         total = tl.zeros((TARGETS, COLUMNS), tl.float32)
         for single in range(begin * DEPTH, end):
             row, _valid = targets_at(index, lanes(single, 1, False), index_step, count, extent, WRAP)
-            total += tl.where(row[:, None] == target, tl.load(source + single).to(tl.float32), 0.0)
+            total += tl.where(row[:, None] == target, tl.load(source + single).to(tl.float32) * SHRINK, 0.0)
     out += aligned(offset(group, groups, out_strides) + column * out_pitch, VECTOR) + target
     live = (column < width) & (target < aligned(extent, VECTOR))
     own = tl.load(out, mask=live)
-    tl.store(out, tl.where(total == 0, own, (own.to(tl.float32) + total).to(own.dtype)), mask=live)
+    result = (own.to(tl.float32) * scale + total) * tl.where(scale == 1.0, 1.0, 1 / SHRINK)
+    tl.store(out, tl.where(total == 0, own, result.to(own.dtype)), mask=live)
     report_bad_index(valid)

@@ -28,7 +28,7 @@ def fetch(address, BITS: tl.constexpr):
 def put(address, word, live, BITS: tl.constexpr):
     tl.inline_asm_elementwise(
         f"{{ .reg .pred live; setp.ge.s32 live, $1, 0; @live st.shared.b{BITS} [$1], $2; }}",
-        "=r,r,r", [tl.where(live, address, -1), word], tl.int32, False, 1,
+        "=r,r,r", [tl.where(live, address, -1), word.to(tl.int32, bitcast=True)], tl.int32, False, 1,
     )  # fmt: skip
 
 

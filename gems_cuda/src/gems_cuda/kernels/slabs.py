@@ -38,8 +38,9 @@ def scatter_slabs(
     out, source, index, alpha, layers, all_layers, all_lanes, cell_sizes, cell_magics, cell_shifts,
     update_sizes, update_magics, update_shifts, outer, magics, shifts,
     out_strides, source_strides, index_strides, out_steps, source_steps, index_steps,
-    REDUCE: tl.constexpr, SELF: tl.constexpr, COUNTED: tl.constexpr, ATOMIC: tl.constexpr, BITS: tl.constexpr,
-    ACROSS: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr, BYTES: tl.constexpr, BLOCK: tl.constexpr,
+    REDUCE: tl.constexpr, SELF: tl.constexpr, HELD: tl.constexpr, COUNTED: tl.constexpr, ATOMIC: tl.constexpr,
+    BITS: tl.constexpr, ACROSS: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr, BYTES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A slab has `layers` of the `outer` axes, the whole indexed axis and, if `ACROSS`, some lanes within it.
 
@@ -63,12 +64,12 @@ def scatter_slabs(
 
     for start in range(0, cells, BLOCK):
         at, live = coordinates(start + slot, cells, breadth, cell_sizes, cell_magics, cell_shifts, ACROSS)
-        if REDUCE == "assign":
+        if HELD:
             word = widen(
                 tl.load(element(out, at, origin, outer, magics, shifts, out_strides, out_steps, WIDE))
             )
         else:
-            word = untouched(like, REDUCE, SELF)
+            word = untouched(like, REDUCE)
         put(block + (start + slot) * (BITS // 8), word, start + slot < cells, BITS)
         if COUNTED:
             put(block + BYTES // 2 + (start + slot) * 4, slot * 0, start + slot < cells, 32)
@@ -105,5 +106,5 @@ def scatter_slabs(
         at, live = coordinates(start + slot, cells, breadth, cell_sizes, cell_magics, cell_shifts, ACROSS)
         place = element(out, at, origin, outer, magics, shifts, out_strides, out_steps, WIDE)
         address = block + tl.minimum(start + slot, cells - 1) * (BITS // 8)
-        write_back(place, address, live, REDUCE, SELF, BITS, BYTES // 2 if COUNTED else 0)
+        write_back(place, address, live, REDUCE, SELF, HELD, BITS, BYTES // 2 if COUNTED else 0)
     report_bad_index(sound)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +20,7 @@ from gems_core.plugin import (
     Scratch,
     ceil_div,
     contiguous_strides,
+    gcd,
     is_contiguous,
 )
 from gems_cuda.kernels import elementwise
@@ -29,6 +29,7 @@ from gems_cuda.plans.tiling import SECTOR_BYTES, WARP, Shape, Space
 from gems_cuda.plans.traits import (
     has_wide_rows,
     is_crowded,
+    is_float_sum,
     is_nearby,
     lands_directly,
     needs_fixed_order,
@@ -41,6 +42,8 @@ _STAGE_BLOCK = 1024
 _COPIES = 4
 _EXACT_FLOATS = 2**24
 _MOST_CELLS_PER_ELEMENT = 4
+# Steps of this fraction of a circle spread out most evenly.
+_GOLDEN_SECTION = (5, 13)
 
 
 def space(problem: Scatter, hardware: Hardware) -> Space:
@@ -57,6 +60,8 @@ class _Destination:
     tally: int | None = None
     """The extra column that counts a narrow mean's updates."""
     copies: int = 1
+    faint_copy: bool = False
+    """One more copy follows, for terms so small that a float32 atomic could flush their sum."""
 
 
 def _output(problem: Scatter) -> _Destination:
@@ -113,6 +118,8 @@ def plan_stores(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
 def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
     if problem.reduce in ("assign", "prod") or needs_fixed_order(problem):
         return Decline("no atomic gives this result")
+    if stock_sorts(problem) and problem.dtype == torch.float32:
+        return Decline("a float32 atomic flushes subnormals, which stock's sort keeps")
     direct = lands_directly(problem)
     cells = problem.targets * problem.row_length
     if not tiling.asked_for(ATOMIC, config):
@@ -155,7 +162,8 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
     order = _memory_order(shape, out.strides, tally)
     dense = dict(zip(order, contiguous_strides(_picked(shape, order)), strict=True))
     copies = _copies(problem, hardware)
-    totals = Scratch("totals", problem.accumulator, cells * copies)
+    faint_copy = problem.dtype == torch.bfloat16 and is_float_sum(problem)
+    totals = Scratch("totals", problem.accumulator, cells * (copies + faint_copy))
     counted = tally is None and (problem.reduce == "mean" or not problem.include_self)
     counts = Scratch("counts", torch.int32, problem.targets) if counted else None
     staging = {
@@ -166,6 +174,7 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
         "targets": problem.targets,
         "tally": tally,
         "COPIES": copies,
+        "FAINT_COPY": faint_copy,
         **tiling.shape_args(_picked(shape, order)),
         "out_strides": _picked(out.strides, order),
         "count_strides": _picked(_count_strides(problem), order),
@@ -179,9 +188,8 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
         Launch(elementwise.stage, grid, {**staging, "finishing": finishing}, tiling.options(4))
         for finishing in (0, 1)
     )
-    copy = _Destination(
-        totals, tuple(dense.get(axis, 0) for axis in range(len(shape))), tiling.VECTOR_BYTES, tally, copies
-    )
+    strides = tuple(dense.get(axis, 0) for axis in range(len(shape)))
+    copy = _Destination(totals, strides, tiling.VECTOR_BYTES, tally, copies, faint_copy)
     combining = replace(_scatter(problem, copy, counts, hardware, config, atomic=True), racy=True)
     return Plan(tiling.chained([start, combining, finish], hardware))
 
@@ -210,7 +218,10 @@ def _stays_cached(problem: Scatter, hardware: Hardware) -> bool:
 
 def _hop(tiles: int) -> int:
     """A step through the tiles that keeps neighbours apart in time, so each sees the other's extremes."""
-    return next(hop for hop in itertools.count(tiles * 5 // 13) if math.gcd(hop, tiles) == 1)
+    hop = tiles * _GOLDEN_SECTION[0] // _GOLDEN_SECTION[1]
+    while gcd(hop, tiles) != 1:
+        hop += 1
+    return hop
 
 
 def _slice_length(problem: Scatter, to: _Destination, hardware: Hardware) -> int | None:
@@ -290,8 +301,9 @@ def _scatter(
         if counts or to.tally
         else (),
         "tally": to.tally,
-        "cells": problem.targets * problem.row_length if to.copies > 1 else 0,
+        "cells": problem.targets * problem.row_length if to.copies > 1 or to.faint_copy else 0,
         "COPIES": to.copies,
+        "FAINT_COPY": to.faint_copy,
         "REDUCE": problem.reduce,
         "ATOMIC": atomic,
         "SELF": not atomic and problem.include_self and problem.reduce != "assign",

@@ -92,17 +92,21 @@ def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
         "SPREAD": spread,
         "edges": edges,
         "ranks": Scratch("ranks", torch.int32, problem.updates),
-        "counters": Scratch("counters", torch.int32, spread * bucket_count + 1),
+        "counters": Scratch("counters", torch.int32, spread * bucket_count),
         "disorder": Scratch("disorder", torch.int32, _SURVEYORS),
     }
-    tiles = ceil_div(problem.updates, _BUCKET_BLOCK)
-    phases = (
-        (buckets.SURVEY, _surveyors(problem, hardware)),
-        (buckets.COUNT, tiles),
-        (buckets.ALLOT, ceil_div(bucket_count, _BUCKET_BLOCK)),
-        (buckets.PLACE, tiles * passes),
+    tiles, surveyors = ceil_div(problem.updates, _BUCKET_BLOCK), _surveyors(problem, hardware)
+    phases = ((buckets.SURVEY, surveyors), (buckets.COUNT, tiles), (buckets.PLACE, tiles * passes))
+    survey, count, place = (_bucket(problem, hardware, *phase, **shared) for phase in phases)
+    names = ("counters", "disorder", "targets", "surveyors", "SURVEYORS", "SPREAD", "BLOCK")
+    args = {name: survey.args[name] for name in names} | {
+        "shares": Scratch("shares", torch.int32, _SURVEYORS)
+    }
+    grid = (min(ceil_div(bucket_count, _BUCKET_BLOCK), _SURVEYORS),)
+    measure, allot = (
+        Launch(buckets.allot, grid, {**args, "measuring": flag}, tiling.options(8)) for flag in (1, 0)
     )
-    return [_bucket(problem, hardware, phase, programs, **shared) for phase, programs in phases]
+    return [survey, count, measure, allot, place]
 
 
 def _passes(problem: Scatter, hardware: Hardware) -> int:

@@ -24,10 +24,18 @@ from gems_cuda.kernels import segments
 from gems_cuda.plans import grouping, tiling
 from gems_cuda.plans.grouping import by_group
 from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
-from gems_cuda.plans.traits import has_wide_rows, is_crowded, stock_adds_in_place, stock_sorts
+from gems_cuda.plans.traits import (
+    has_wide_rows,
+    is_crowded,
+    is_float_sum,
+    stock_adds_in_place,
+    stock_sorts,
+    sums_may_overflow,
+)
 
 _LEAST_SPAN = 8
 _SHORT_RUN = 16
+_FACTORS_IN_FLIGHT = 8
 _LEAST_LONE_BYTES = 256
 _LEAST_SPARSE_BYTES = 128
 
@@ -78,8 +86,7 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
         vector = min(vector, per_thread)
     strips_per_program = max(warps * WARP * per_thread // columns, 1)
     # Reading the output's row late spares registers, which only lone elements run short of.
-    # A product starts from it all the same, since a zero there must not meet an overflow.
-    late = vector == 1 and strips_per_program == 1 and problem.reduce != "prod"
+    late = vector == 1 and strips_per_program == 1
     own_row = ("late" if late else "early") if combines_own else None
     # Deep batches hide the most latency, until a thread needs over 64 registers and strips must queue.
     crowded = own_row == "early" or (vector == 1 and per_thread > 4)
@@ -90,32 +97,35 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
     span = max(ceil_div(problem.updates, max(lanes // (ceil_div(length, columns) * columns), 1)), _LEAST_SPAN)
     span = ceil_div(span, batch) * batch
     strips, pitch = ceil_div(problem.updates, span), ceil_div(length, 4) * 4
-    shared = {
+    totals = _total_dtype(problem)
+    runs_in_strips = {
         "out": Pointer("out", problem.dtype),
-        "pieces": Scratch("pieces", problem.accumulator, 2 * strips * pitch),
-        "piece_keys": Scratch("piece_keys", torch.int32, 2 * strips),
-        "piece_counts": Scratch("piece_counts", torch.int32, 2 * strips),
-        "strips": strips,
-        "row_length": length,
-        "pitch": pitch,
-        "target_shape": by_group(problem, problem.groups, problem.extent),
-        "columns": problem.columns,
-        "target_strides": by_group(problem, out_groups, problem.stride),
-        "out_columns": () if runs[0] else out_columns,
-        "REDUCE": problem.reduce,
-        "WIDE": problem.wide,
-    }
-    stripping = {
-        **shared,
         "source": Pointer("source", problem.dtype),
-        "alpha": Pointer("alpha", problem.accumulator) if problem.scaled else None,
         "edges": edges,
+        "pieces": Scratch("pieces", totals, 2 * strips * pitch),
+        "piece_keys": Scratch("piece_keys", torch.int32, 2 * strips),
         "updates": problem.updates,
         "targets": problem.targets,
+        "strips": strips,
         "span": span,
+        "row_length": length,
+        "pitch": pitch,
         "update_shape": by_group(problem, problem.groups, problem.count),
+        "target_shape": by_group(problem, problem.groups, problem.extent),
+        "columns": problem.columns,
         "update_strides": by_group(problem, source_groups, source_step),
+        "target_strides": by_group(problem, out_groups, problem.stride),
         "source_columns": () if runs[1] else source_columns,
+        "out_columns": () if runs[0] else out_columns,
+        "WIDE": problem.wide,
+    }
+    reducing = {
+        **runs_in_strips,
+        "alpha": Pointer("alpha", problem.accumulator) if problem.scaled else None,
+        "piece_counts": Scratch("piece_counts", torch.int32, 2 * strips),
+        "REDUCE": problem.reduce,
+    }
+    tile = {
         "SELF": own_row,
         "STRIPS": strips_per_program,
         "COLUMNS": columns,
@@ -123,16 +133,31 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
         "BATCH": batch,
     }
     programs = ceil_div(strips, strips_per_program) * ceil_div(length, columns)
-    launches = [Launch(segments.reduce_strips, (programs,), stripping, {"num_warps": warps})]
-    if problem.reduce != "assign" and strips > 1:
-        launches.append(_joining(shared, tiling.fills_the_chip(problem.elements, hardware), config))
-    return launches
+    stripping = Launch(segments.reduce_strips, (programs,), reducing | tile, tiling.options(warps))
+    if problem.reduce == "assign" or strips == 1:
+        return [stripping]
+    if problem.reduce == "prod" and problem.dtype.is_floating_point:
+        return [stripping, _multiplying(runs_in_strips)]
+    reducing["OVERFLOWS"] = sums_may_overflow(problem) and totals == problem.accumulator
+    return [stripping, _joining(reducing, tiling.fills_the_chip(problem.elements, hardware), config)]
 
 
-def _joining(shared: dict[str, Any], large: bool, config: Config) -> Launch:
+def _total_dtype(problem: Scatter) -> torch.dtype:
+    """Where stock's order is fixed, it is kinder than ours to some inputs. In float64 we match it on all."""
+    return torch.float64 if problem.deterministic and is_float_sum(problem) else problem.accumulator
+
+
+def _joining(args: dict[str, Any], large: bool, config: Config) -> Launch:
     """Few strips come of very long rows, so the tile is then wide where it is otherwise tall."""
-    strips, joined = shared["strips"], config.get("joined", 32)
+    strips, joined = args["strips"], config.get("joined", 32)
     tall, wide = (joined // 8, WARP * 8) if large and strips <= joined // 2 else (joined, WARP)
-    args = {**shared, "STRIPS": tall, "COLUMNS": wide, "SHORT": _SHORT_RUN}
-    programs = ceil_div(strips, tall) * ceil_div(shared["row_length"], wide)
-    return Launch(segments.join_runs, (programs,), args, {"num_warps": joined // 4})
+    programs = ceil_div(strips, tall) * ceil_div(args["row_length"], wide)
+    tile = {"STRIPS": tall, "COLUMNS": wide, "SHORT": _SHORT_RUN}
+    return Launch(segments.join_runs, (programs,), args | tile, tiling.options(joined // 4))
+
+
+def _multiplying(args: dict[str, Any]) -> Launch:
+    tall, wide = (1, WARP) if args["row_length"] > WARP // 4 else (WARP, 1)
+    programs = ceil_div(args["strips"], tall) * ceil_div(args["row_length"], wide)
+    tile = {"STRIPS": tall, "COLUMNS": wide, "BATCH": _FACTORS_IN_FLIGHT}
+    return Launch(segments.multiply_runs, (programs,), args | tile, tiling.options(1))

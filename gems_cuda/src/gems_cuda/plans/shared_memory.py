@@ -7,7 +7,7 @@ from typing import Any
 from gems_core.plugin import Decline, Gather, Hardware, Pointer, Scatter
 from gems_cuda.plans import tiling
 from gems_cuda.plans.tiling import WARP, WORD_BYTES
-from gems_cuda.plans.traits import needs_fixed_order
+from gems_cuda.plans.traits import is_float_sum, needs_fixed_order
 
 KIB = 2**10
 MOST_WARPS = 32
@@ -76,5 +76,7 @@ def scatter_args(problem: Scatter) -> dict[str, Any]:
         "alpha": Pointer("alpha", problem.accumulator) if problem.scaled else None,
         "REDUCE": problem.reduce,
         "SELF": problem.include_self,
+        # A float sum starts from the output's own value, without which its terms could overflow.
+        "HELD": problem.reduce == "assign" or (problem.include_self and is_float_sum(problem)),
         "ATOMIC": {"sum": add, "mean": add, "amax": "max.s32", "amin": "min.s32"}.get(problem.reduce),
     }

@@ -103,7 +103,8 @@ def asked_for(name: str, config: Config) -> bool:
 
 def options(warps: int) -> dict[str, Any]:
     # Under TRITON_DEBUG, Triton would assert on the terms that `addressing.locate` lets wrap.
-    return {"num_warps": warps, "sanitize_overflow": False}
+    # Fusing `alpha`'s product into a sum would give other bits than stock's, and let order show in a pair.
+    return {"num_warps": warps, "sanitize_overflow": False, "enable_fp_fusion": False}
 
 
 def chained(steps: Sequence[Launch | Sort], hardware: Hardware) -> list[Launch | Sort]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from gems_core.plugin import Scatter, is_contiguous
 
 _WIDE_ROW_BYTES = 64
@@ -12,6 +14,15 @@ _CROWD = 8
 def needs_fixed_order(problem: Scatter) -> bool:
     exact = problem.reduce in ("amax", "amin") or not problem.dtype.is_floating_point
     return problem.deterministic and (problem.reduce == "assign" or not exact)
+
+
+def is_float_sum(problem: Scatter) -> bool:
+    return problem.reduce in ("sum", "mean") and problem.dtype.is_floating_point
+
+
+def sums_may_overflow(problem: Scatter) -> bool:
+    """Whether a group of terms can pass the accumulator's range, which float16 terms are too small for."""
+    return is_float_sum(problem) and problem.dtype != torch.float16
 
 
 def lands_directly(problem: Scatter) -> bool:

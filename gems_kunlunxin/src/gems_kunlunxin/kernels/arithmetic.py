@@ -7,7 +7,7 @@ of floats that are only compared, and is the pattern of their infinity.
 import triton
 import triton.language as tl
 
-from gems_core.plugin.language import combine, finish, identity, scaled
+from gems_core.plugin.language import accumulate, finish, identity, scaled
 
 
 @triton.jit
@@ -44,12 +44,13 @@ def merit(bits, REDUCE: tl.constexpr, INFINITY: tl.constexpr):
 
 
 @triton.jit
-def folded(total, value, REDUCE: tl.constexpr, INFINITY: tl.constexpr):
+def folded(total, excess, value, REDUCE: tl.constexpr, INFINITY: tl.constexpr):
+    """As `accumulate`."""
     if INFINITY == 0:
-        result = combine(total, value, REDUCE)
+        result, excess = accumulate(total, excess, value, REDUCE)
     else:
         result = tl.where(merit(value, REDUCE, INFINITY) > merit(total, REDUCE, INFINITY), value, total)
-    return result
+    return result, excess
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gems_core.plugin.language import checked_index, offset
+from gems_core.plugin.language import checked_index, finite_bits, identity, offset
 from gems_kunlunxin.kernels.arithmetic import decoded, encoded, folded, neutral
 from gems_kunlunxin.kernels.rows import flat_positions, load_row, row_and_columns, store_flat, store_row
 
@@ -76,11 +76,11 @@ def scatter_rows(
             else:
                 blank = tl.zeros((BLOCK,), out.dtype.element_ty)
                 total = neutral(decoded(blank, None, BFLOAT), REDUCE, INFINITY)
-            member = rank
+            member, excess = rank, identity(total, "sum")
             for _ in range(end - rank):
                 first = values + update_offset(order, member, update_shape, update_strides)
                 value = decoded(load_row(first, column, length, source_step, SOURCE), alpha, BFLOAT)
-                total = folded(total, value, REDUCE, INFINITY)
+                total, excess = folded(total, excess, value, REDUCE, INFINITY)
                 member += 1
             result = encoded(total, end - rank + SELF, out.dtype.element_ty, REDUCE, BFLOAT)
         store_row(target, column, length, out_step, result, OUT)
@@ -106,10 +106,12 @@ def fold_run(
     REDUCE: tl.constexpr, BFLOAT: tl.constexpr, INFINITY: tl.constexpr,
 ):  # fmt: skip
     """Fold every `step`-th update from `rank` to `end` into `total`."""
+    excess = identity(total, "sum")
     for _ in range(0, tl.max(end - rank, axis=0), step):
         present = rank < end
         value = decoded(fetched(values, order, rank, present, group_start, update_stride), alpha, BFLOAT)
-        total = tl.where(present, folded(total, value, REDUCE, INFINITY), total)
+        further, excess = folded(total, excess, value, REDUCE, INFINITY)
+        total = tl.where(present, further, total)
         rank = tl.where(present, rank + step, rank)
     return total
 
@@ -163,8 +165,18 @@ def scatter_elements(
                 REDUCE, BFLOAT, INFINITY,
             )  # fmt: skip
         else:
+            joined, excess = running, identity(running, "sum")
             for part in range(parts):
                 partial = tl.load(partials + part * total + position, mask=position < total)
-                running = folded(running, partial, REDUCE, INFINITY)
+                joined, excess = folded(joined, excess, partial, REDUCE, INFINITY)
+            if joined.dtype.is_floating():
+                # A part can overflow where the whole does not, so such a sum is taken again, in order.
+                again = (finite_bits(joined) == 0) & (position < total)
+                running = fold_run(
+                    running, values, alpha, order, start, tl.where(again, end, start), 1, group_start,
+                    update_stride, REDUCE, BFLOAT, INFINITY,
+                )  # fmt: skip
+                joined = tl.where(again, running, joined)
+            running = joined
         result = encoded(running, end - start + SELF, own.dtype, REDUCE, BFLOAT)
     store_flat(out, position, total, tl.where(start < end, result, own), shape, out_strides, DENSE)

@@ -1,0 +1,96 @@
+"""A valid call of an operator, in each of its forms, from its declaration's `draw`."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from gems_core._compat.torch_private import with_python_warnings
+from gems_core.backends.discovery import plugins
+from gems_core.conformance.checks import DEVICE, Call, leaves
+from gems_core.conformance.observe import observe
+from gems_core.plugin import Operator
+from gems_core.plugin.schemas import Schema, schema_of, writing_forms
+from gems_core.samples.draw import Draw
+
+FORMS = ("functional", "in_place", "out")
+
+
+def drawn_declarations(op: str) -> list[Operator]:
+    return [operator for operator in plugins().operators[op] if operator.draw]
+
+
+def reductions_of(op: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(how for operator in drawn_declarations(op) for how in operator.reductions))
+
+
+def forms_of(op: str) -> tuple[str, ...]:
+    return tuple(form for form in FORMS if any(_schemas(each, form) for each in drawn_declarations(op)))
+
+
+def draw_call(op: str, draw: Draw, form: str | None = None) -> Call:
+    """Where several declarations share the name, the draw picks one."""
+    fitting = [
+        operator
+        for operator in drawn_declarations(op)
+        if draw.reduction in (None, *operator.reductions) and (form is None or _schemas(operator, form))
+    ]
+    operator = draw.plan.choice(fitting) if len(fitting) > 1 else fitting[0]
+    if operator.reductions and draw.reduction is None:
+        draw = dataclasses.replace(draw, reduction=draw.plan.choice(operator.reductions))
+    assert operator.draw is not None
+    args, kwargs = operator.draw(draw)
+    schema = _schemas(operator, form)[0] if form else schema_of(operator.functions[0])
+    call = call_of(operator, packet_of(schema), args, kwargs, draw.reduction not in (None, "assign"))
+    return _with_outs(call, _schemas(operator, form), draw) if form == "out" else call
+
+
+def call_of(
+    operator: Operator, function: Any, args: Any, kwargs: dict[str, Any], rounds: bool = False
+) -> Call:
+    """A call with no tensor is told its device."""
+    has_tensor = any(isinstance(value, torch.Tensor) for _, value in leaves((args, kwargs)))
+    if not has_tensor and any(p.name == "device" for p in schema_of(operator.functions[0]).inputs):
+        kwargs = {**kwargs, "device": DEVICE}
+    rounds = rounds or operator.tolerance > 0
+    return Call(
+        function, tuple(args), kwargs, rounds, reference=operator.reference, tolerance=operator.tolerance
+    )
+
+
+def packet_of(schema: Schema) -> Any:
+    """The function that picks among the operator's overloads by its arguments."""
+    return with_python_warnings(getattr(getattr(torch.ops, schema.namespace), schema.name.partition(".")[0]))
+
+
+def _schemas(operator: Operator, form: str) -> list[Schema]:
+    """The overloads of one form that reach the operator's kernels."""
+    # A reference of the plugin's own stands for the first overload alone.
+    declared = operator.functions[:1] if operator.reference else operator.functions
+    generated = [
+        other
+        for function in (() if operator.reference else declared)
+        for other in writing_forms(function)
+        if torch.Tag.generated in other.tags
+    ]
+    return [schema for schema in map(schema_of, (*declared, *generated)) if _form(schema) == form]
+
+
+def _form(schema: Schema) -> str:
+    return "in_place" if schema.in_place else "out" if schema.destinations else "functional"
+
+
+def _with_outs(call: Call, schemas: list[Schema], draw: Draw) -> Call:
+    results = [value for label, value in observe(call, "cpu").values.items() if label.startswith("result")]
+    fitting = (
+        s.destinations for s in schemas if [p.kind for p in s.destinations] == ["Tensor"] * len(results)
+    )
+    outs = {}
+    for parameter, result in zip(next(fitting, ()), results, strict=False):
+        out = draw.lay_out(torch.full(result.shape, 55).to(result.dtype), written=True)
+        resize = draw.layout in (None, "contiguous") and draw.chance(0.3)
+        outs[parameter.name] = result.new_empty(0) if resize else out
+    # An out= overload takes its dtype and device from the tensor.
+    inputs = {parameter.name for schema in schemas for parameter in schema.inputs}
+    kwargs = {name: value for name, value in call.kwargs.items() if name in inputs or not outs}
+    return dataclasses.replace(call, kwargs=kwargs | outs, outs=tuple(outs))

@@ -1,0 +1,53 @@
+"""How far a right result may lie from stock PyTorch's. A problem answers this through its `leeway`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Edit = Callable[[Tensor], Tensor]
+Probe = Callable[[Edit, Edit], Tensor]
+"""Stock's result in float64, after one edit to the call's first operand and another to its other floats.
+
+Edits and the result see a complex number as its two parts, on a last axis."""
+
+
+@dataclass(frozen=True)
+class ErrorBound:
+    """For each element of a result, the error that no right method need exceed, however small stock's is."""
+
+    scale: Tensor
+    """The size that the element's roundings are relative to, such as the sum of its terms' sizes."""
+    roundings: float
+    slack: Tensor
+    """An absolute error on top of those. Where it is infinite, any value is right."""
+    terms: int
+    """The most values that one element combines."""
+    nudge: float
+    """Operands shrunk by up to 16 times this fraction round differently, but are just as hard."""
+
+
+class Leeway:
+    """The answers for a problem that gives none: its result is held to the operator's tolerance alone."""
+
+    accumulator: torch.dtype | None = None
+    """The dtype that floats are combined in, if the order of combining them is free."""
+    number_dtype: torch.dtype | None = None
+    """The dtype that a Python number among the operands is rounded to before any arithmetic."""
+    either_zero = False
+    """The sign of a zero is free."""
+
+    def error_bound(self, probe: Probe) -> ErrorBound:
+        """Asked only if there is an `accumulator`."""
+        raise NotImplementedError
+
+    def won_a_race(self, operands: Mapping[str, Tensor], result: Tensor) -> Tensor | bool:
+        """Where `result` holds one of several values that may each win. `operands` are by role."""
+        return False
+
+
+def leeway_of(problem: object) -> Leeway:
+    return getattr(problem, "leeway", None) or Leeway()

@@ -1,0 +1,111 @@
+"""What the order of a Scatter's updates may do to its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gems_core.problems.layout import Layout, Shape
+from gems_core.problems.leeway import ErrorBound, Leeway, Probe
+
+if TYPE_CHECKING:
+    from gems_core.problems.scatter import Scatter
+
+# Runs up to this long may cost their worst order's error. Longer ones are held to stock's own.
+_SHORT_RUN = 64
+
+
+class ScatterLeeway(Leeway):
+    def __init__(self, problem: Scatter) -> None:
+        self._problem = problem
+        self.either_zero = problem.reduce != "assign"
+        if problem.dtype.is_floating_point and problem.reduce in ("sum", "mean", "prod"):
+            self.accumulator, self.number_dtype = problem.accumulator, problem.dtype
+
+    def error_bound(self, probe: Probe) -> ErrorBound:
+        problem, limits = self._problem, torch.finfo(self._problem.accumulator)
+        terms = problem.count + 1
+        # In float64 the reference is just one more order, with errors and overflows of its own.
+        unrefereed = problem.accumulator == torch.float64
+        roundings = terms + 2 if unrefereed else min(terms, _SHORT_RUN) / 2 + 2
+        underflow = terms * limits.tiny * limits.eps
+        any_order = unrefereed or not problem.deterministic
+        if problem.reduce == "prod":
+            scale = _size(probe(_same, _same))
+            # What a partial product loses below the normal range, the later factors magnify.
+            dips = probe(_size, _below_one) < limits.tiny
+            dips &= probe(lambda own: (own != 0).double(), torch.ones_like) != 0
+            growth = probe(torch.ones_like, lambda x: x.abs().nan_to_num(1, math.inf).clamp(min=1))
+            slack = torch.where(dips, underflow * growth.abs(), 0)
+            if any_order:
+                slack[probe(_size, lambda x: _size(x).clamp(min=1)).abs() > limits.max] = math.inf
+            return ErrorBound(scale, roundings, slack, terms, nudge=limits.eps)
+
+        # In two parts, since a negative alpha would make them cancel.
+        scale = probe(_size, torch.zeros_like).abs() + probe(torch.zeros_like, _size).abs()
+        scale = scale.nan_to_num(torch.finfo(torch.float64).max)
+        slack = torch.full_like(scale, underflow)
+        if any_order and (scale >= limits.max / terms).any():
+            slack[~(self._furthest_total(probe) < limits.max)] = math.inf
+        return ErrorBound(scale, roundings, slack, terms, nudge=1 / 41)
+
+    def _furthest_total(self, probe: Probe) -> Tensor:
+        """The largest size of a running sum in any order, all of which start from the output's own value."""
+        highest = probe(_finite, lambda x: _finite(x).clamp(min=0))
+        lowest = probe(_finite, lambda x: _finite(x).clamp(max=0))
+        furthest = torch.maximum(highest.abs(), lowest.abs())
+        if self._problem.reduce != "mean":
+            return furthest
+        if self._problem.include_self:
+            return furthest / probe(torch.ones_like, torch.zeros_like)
+        return furthest * self._problem.count
+
+    def won_a_race(self, operands: Mapping[str, Tensor], result: Tensor) -> Tensor | bool:
+        problem = self._problem
+        if problem.reduce != "assign" or problem.deterministic or result is not operands.get("out"):
+            return False
+        span = (Layout(result.stride()).reach(result.shape) + 1) * result.element_size() // problem.width
+        index = _read(operands["index"], problem.index_dtype, problem.shape, problem.index.strides).long()
+        targets = _offsets(problem.shape, problem.out.strides) + index % problem.extent * problem.stride
+        source = _read(operands["source"], problem.dtype, problem.shape, problem.source.strides)
+        won = torch.zeros(span, dtype=torch.bool, device="cpu")
+        won[targets[_read(result, problem.dtype, (span,), (1,))[targets] == source]] = True
+        # A complex number is assigned as one word if it fits in one, and otherwise in two parts.
+        parts = torch.view_as_real(result) if result.is_complex() else result
+        return won[_offsets(tuple(parts.shape), parts.stride()) * parts.element_size() // problem.width]
+
+
+def _same(values: Tensor) -> Tensor:
+    return values
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.nan_to_num(0, 0, 0)
+
+
+def _size(values: Tensor) -> Tensor:
+    return _finite(values).abs()
+
+
+def _below_one(factors: Tensor) -> Tensor:
+    """The sizes of the factors that shrink a product without making it zero, and 1 for the others."""
+    sizes = _size(factors)
+    return sizes.clamp(max=1).masked_fill(sizes == 0, 1)
+
+
+def _read(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor:
+    """The memory that starts at `tensor`, on the host, as a kernel sees it."""
+    start = tensor.storage_offset() * tensor.element_size() // dtype.itemsize
+    words = torch.empty(0, dtype=dtype, device=tensor.device)
+    return words.set_(tensor.untyped_storage(), start, shape, strides).cpu()
+
+
+def _offsets(shape: Shape, strides: Shape) -> Tensor:
+    offsets = torch.zeros((), dtype=torch.int64, device="cpu")
+    for size, stride in zip(shape, strides, strict=True):
+        offsets = offsets.unsqueeze(-1) + torch.arange(size, device="cpu") * stride
+    return offsets
