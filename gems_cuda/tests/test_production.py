@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core.backends.target import resolve
 from gems_core.dispatch import overrides
-from gems_core.dispatch.gate import library
+from gems_core.dispatch.gate import unavailable_reason
 from gems_core.planning import routes
 
 pytestmark = [
@@ -224,7 +225,7 @@ def test_a_full_graph_compiles_and_has_stocks_gradients(ops, backend, expected, 
     assert set(served(log)) >= expected
 
 
-def test_a_twin_passes_opcheck(log):
+def test_a_custom_operator_passes_opcheck(log):
     x, _, rows = operands()
     results = torch.library.opcheck(torch.ops.gems.index_select.default, (x.requires_grad_(), 0, rows))
     assert set(results.values()) == {"SUCCESS"} and "index_select" in served(log)
@@ -233,12 +234,16 @@ def test_a_twin_passes_opcheck(log):
 @contextlib.contextmanager
 def little_memory():
     gc.collect()
+    torch.cuda.synchronize()
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + 2**23
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:
-        yield
+        # Gaps that earlier tests left in the allocator's blocks belong to other streams.
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            yield
     finally:
+        torch.cuda.synchronize()
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
@@ -278,11 +283,11 @@ def test_verification_accepts_races_and_sums_in_any_order(log):
 @pytest.fixture
 def in_python(monkeypatch):
     """With no listener, planned calls take the gate. This lists the operators that Python launched."""
-    launched, run = [], routes.Served.run
-    monkeypatch.setattr(routes.Served, "run", lambda self, *a: launched.append(self.call.op) or run(self, *a))
+    launched, run = [], routes.run
+    monkeypatch.setattr(routes, "run", lambda route, *a: launched.append(route.record.op) or run(route, *a))
     monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
     gems.disable()
-    assert library.absence() is None
+    assert unavailable_reason(resolve("cuda")) is None
     with gems.use("cuda", routing="always"):
         yield launched
 
@@ -291,8 +296,7 @@ def in_python(monkeypatch):
 def test_the_gate_is_captured_and_replayed(op, in_python):
     CALLS[op](*operands())
     assert replays_on_new_values(CALLS[op])
-    # A number to scale by or to scatter is put on the device by Python.
-    assert in_python == [op] * (2 if op in ("index_add", "index_fill") else 1)
+    assert in_python == [op]
 
 
 @pytest.mark.parametrize("op", ["roll", "gather", "any", "index_reduce"])
@@ -321,10 +325,11 @@ def test_the_gate_serves_a_threads_very_first_call(in_python):
     assert in_python
 
 
-def test_the_gate_tells_host_scalars_apart_by_value(in_python):
+def test_the_gate_patches_in_each_value_of_a_host_scalar(in_python):
     x = operands()[0]
-    for value in (1.0, 2.0, 1.0, 2.0):
+    for value in (1.0, 2.0, 3.0, -4.5):
         assert x.masked_fill(x > -999, torch.tensor(value)).unique().tolist() == [value]
+    # The second value makes the template.
     assert in_python == ["masked_fill"] * 2
 
 

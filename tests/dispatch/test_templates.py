@@ -146,7 +146,7 @@ def test_new_shapes_get_stocks_results_without_python(backend, op, built, reques
         request.getfixturevalue("driver")
     device, function, native = "cpu" if backend == "acme" else "cuda", getattr(torch.ops.aten, op), 0
     with gems.use(backend, routing="always", ops=op, check_indices=False):
-        for rows in range(21, 41, 2):
+        for rows in range(21, 41 if backend == "acme" else 61, 2):
             args, kwargs = drawn(op, op, (rows, rows * 2 - 19), layout="contiguous")
             with unobserved():
                 expected = function(*args, **kwargs)
