@@ -6,6 +6,22 @@ theme:
   name: readthedocs
   highlightjs: false
 
+plugins:
+  - search
+  # It reads the source without importing it, for plugin-reference.md.
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 2
+            members_order: source
+            filters: ["!^_"]
+            show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_heading: true
+            show_source: false
+
 markdown_extensions:
   - toc:
       permalink: true

@@ -59,12 +59,14 @@ def test_the_table_is_current():
     assert TABLE.search(PAGE.read_text())[0] == table(), "run `python tests/test_operator_table.py`"
 
 
-def test_every_operator_has_a_direct_call():
-    assert set(built_in_names()) <= set(dir(gems.ops))
+def test_every_operator_and_its_in_place_form_has_a_direct_call():
+    names = {schema_of(f).name.partition(".")[0] for operator in built_in() for f in operator.functions}
+    assert {name for name in names if not name.startswith("_")} <= set(gems.ops.__all__)
 
 
-def test_the_guide_quotes_a_real_lowering():
-    quoted = inspect.getsource(next(each for each in built_in() if each.name == "flip").lower)
+def test_the_guide_quotes_a_whole_definition():
+    flip = next(each for each in built_in() if each.name == "flip")
+    quoted = "\n\n".join(map(inspect.getsource, (flip.draw, flip.lower)))
     assert quoted in PAGE.with_name("add-an-operator.md").read_text()
 
 

@@ -18,15 +18,19 @@ from gems_core.plugin.plans import Decline, Plan
 from gems_core.plugin.validation import expect, expect_annotated_types, is_name
 
 API_VERSION = "1.1"
+"""The version of this API. A minor version only adds names, and fields with defaults."""
 PROJECT = "gems"
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""The decorator for each of the `Hooks` that a plugin implements."""
 _hookspec = pluggy.HookspecMarker(PROJECT)
 
 Config = Mapping[str, Any]
 """Tuning choices by name. A planner has a sound default for each one that is missing.
 
-The kernel named under ``"kernel"`` is asked first, and should then take whatever it can solve.
+It is empty unless a tuning table or ``gems.prepare`` fills it. The kernel named under ``"kernel"`` is asked
+first, and should then take whatever it can solve. A planner raises `ConfigError` for a value that it cannot
+use.
 """
 
 
@@ -39,26 +43,32 @@ class Unavailable:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
+    """A kind of device, and how gems finds it."""
+
     name: str
-    """Lower case; the value of ``GEMS_BACKEND``."""
+    """One word in lower case; the value of ``GEMS_BACKEND``."""
     device_type: str
     """As in ``torch.device``."""
     dispatch_key: str
+    """Where gems overrides PyTorch's kernels, such as ``"CUDA"`` or ``"PrivateUse1"``."""
     probe: Callable[[], Unavailable | None]
-    """None if the hardware and its software are present."""
+    """None if the hardware and its software are present. It may run as ``import torch`` ends, so it should
+    not start the device."""
     hardware: Callable[[int], Hardware]
-    """Describes the device with the given index. Called only after the probe has passed."""
+    """Describes the device with the given index. It is called only after the probe has passed, and for each
+    new plan, so cache what is slow."""
     profiles: Mapping[str, Hardware]
     """The chips that can be simulated, by lower-case name. The first is the default."""
     priority: int = 0
     """Among backends whose probes pass, ``auto`` takes the highest."""
     stock_wins_below: Mapping[str, int] = field(default_factory=dict)
     """By operator, the size in elements under which ``routing="fastest"`` takes stock PyTorch. The
-    entry ``"*"`` holds for each of the core's operators that has none."""
+    entry ``"*"`` holds for each of the core's operators that has none. A roll over several axes and an
+    accumulating ``index_put`` count 1,024-fold, since stock takes several passes over them."""
     tables: Path | None = None
-    """The folder of tables that ``gems tune`` wrote for this plugin. They outrank `stock_wins_below`."""
+    """The folder for this plugin's tuning tables, which need not exist. They outrank `stock_wins_below`."""
     expected_failures: Mapping[str, str] = field(default_factory=dict)
-    """Conformance checks that are known to fail, as glob patterns, each with its reason."""
+    """Conformance checks that are known to fail, as globs over their ids, each with its reason."""
     refuses: Callable[[torch.Tensor], str | None] | None = None
     """Why no kernel may touch this tensor, such as a format that strides do not describe; else None. It is
     asked of every operand on the device, before each call that a kernel would serve."""
@@ -85,12 +95,13 @@ class Kernel:
     name: str
     """As reports show it, such as ``acme.copy``."""
     problem: type
+    """The class of problem that it solves."""
     plan: Callable[[Any, Hardware, Config], Plan | Decline]
-    """Pure: it touches no device and no tensor."""
+    """The planner: ``plan(problem, hardware, config)``. It is pure, and touches no device and no tensor."""
     priority: int = 0
     """Higher is asked first. Equals go as declared, the backend's own first. Portable kernels come last."""
     space: Callable[[Any, Hardware], Mapping[str, Sequence[Any]]] | None = None
-    """For a problem, the values worth trying for each name in `Config`."""
+    """For a problem, the values that ``gems tune`` tries for each name in `Config`."""
 
     def __post_init__(self) -> None:
         expect_annotated_types(self)
@@ -99,7 +110,12 @@ class Kernel:
 
 
 class Hooks:
-    """A plugin is a module with ``GEMS_API``, the range of `API_VERSION` it supports, and any of these."""
+    """A plugin is a module with one or more of these functions, each under `hookimpl` and without ``self``.
+
+    Its ``GEMS_API`` is the range of `API_VERSION` that it supports, such as ``">=1.1,<2"``. An entry point
+    in the group ``gems.backends`` names the module. Give that the backend's name, since a plugin that fails
+    to load is known by it. Any hook may return None.
+    """
 
     @_hookspec
     def gems_backend(self) -> Backend | None:
@@ -107,7 +123,7 @@ class Hooks:
 
     @_hookspec
     def gems_kernels(self, backend: str) -> Iterable[Kernel] | None:
-        """Give kernels to the named backend. Called once it is chosen, so import Triton here."""
+        """Give kernels to any backend, by its name. Called for the first plan, so import Triton here."""
 
     @_hookspec
     def gems_operators(self) -> Iterable[Operator] | None:

@@ -39,7 +39,10 @@ _POSITIVE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """One device under one compiler. The defaults promise no atomics, no asserts and no float64."""
+    """One device under one compiler. The defaults promise no atomics, no asserts and no float64.
+
+    The portable kernels adapt to it, and the simulator holds every kernel to its limits.
+    """
 
     name: str
     """The chip's name, which also keys its tuning table."""
@@ -50,8 +53,9 @@ class Hardware:
     triton_version: tuple[int, int] = (3, 0)
     """The level of Triton's language that the compiler accepts."""
     warp_size: int | None = None
+    """The lanes in a warp or a wavefront."""
     vector_bytes: int = 16
-    """The widest single access."""
+    """The widest single access; a power of two."""
     local_memory_bytes: int | None = None
     """On-chip memory for one program."""
     cache_bytes: int | None = None
@@ -62,19 +66,25 @@ class Hardware:
     preferred_tile: int = 1024
     """The elements that a portable kernel takes at a time; a power of two."""
     max_tile_elements: int = 2**20
+    """The most elements in one block."""
     max_tile_rank: int | None = None
+    """The most axes of one block."""
     max_reduce_elements: int | None = None
     """The most lanes that one ``tl.sum`` or ``tl.max`` may reduce."""
     reduce_last_axis_only: bool = False
+    """A reduction may only run over a block's last axis."""
 
     dtypes: frozenset[torch.dtype] = _COMMON_DTYPES
-    """What kernels may load and store. An unsigned integer goes with the signed one of its width."""
+    """What kernels may load and store. An unsigned integer goes with the signed one of its width. By
+    default: the signed integers, uint8, float16, bfloat16 and float32."""
     atomics: frozenset[tuple[str, torch.dtype]] = frozenset()
-    """Pairs of ``add``, ``max``, ``min`` or ``cas`` and a dtype that are correct under contention."""
+    """Pairs such as ``("add", torch.float32)`` that are correct under contention. The portable kernels use
+    ``add``, ``max``, ``min`` and ``cas``; the simulator also knows ``and``, ``or``, ``xor`` and ``xchg``."""
     options: frozenset[str] = frozenset()
-    """The launch options that the compiler accepts."""
+    """The launch options that the compiler accepts, such as ``"num_warps"``."""
     device_assert: bool = False
-    """``tl.device_assert`` reliably reports a bad index."""
+    """``tl.device_assert`` reliably reports a bad index. Unless this is true and `options` has ``"debug"``,
+    gems checks each served call's indices on the host."""
     masks_guard_indirect_loads: bool = True
     """If false, masked lanes of a load that is not a plain run are read too, and must be in bounds."""
     masked_load_fills_other: bool = True

@@ -1,4 +1,7 @@
-"""Triton functions that carry the problems' meaning, for any kernel to call. They keep to Triton 3.0."""
+"""Triton functions that carry the problems' meaning, for any kernel to call. They keep to Triton 3.0.
+
+Parameters in capitals are constants: `WIDE` is the problem's ``wide``, and `REDUCE` its ``reduce``.
+"""
 
 import triton
 import triton.language as tl
@@ -29,7 +32,11 @@ def lanes(tile, BLOCK: tl.constexpr, WIDE: tl.constexpr):
 
 @triton.jit
 def offset(position, shape, strides):
-    """The offset of the element at a flat, row-major `position` in `shape`."""
+    """The offset of the element at a flat, row-major `position` in `shape`.
+
+    It is computed in the position's type. If the problem is ``wide``, take the position from `lanes`, or
+    ``tl.cast`` it to int64 first.
+    """
     result = position * 0
     for axis in tl.static_range(len(shape) - 1, 0, -1):
         outer = position // shape[axis]
@@ -40,7 +47,7 @@ def offset(position, shape, strides):
 
 @triton.jit
 def checked_index(index, extent, live, WRAP: tl.constexpr, CHECK: tl.constexpr, WIDE: tl.constexpr):
-    """`index` brought into ``[0, extent)``, and whether each live lane was there already.
+    """`index`, with 0 where it is outside ``[0, extent)``, and whether each live lane was inside.
 
     With `CHECK`, and the options of ``Hardware.assert_options``, a bad index is a device assert.
     """
@@ -81,7 +88,10 @@ def scaled(value, alpha):
 
 @triton.jit
 def to_ordered(value, REDUCE: tl.constexpr):
-    """A signed integer that orders as the widened `value` does, with NaN where it wins `REDUCE`."""
+    """A signed integer that orders as the widened `value` does, with NaN where it wins `REDUCE`.
+
+    It lets an integer atomic take a maximum or a minimum of floats.
+    """
     if value.dtype.is_floating():
         if value.dtype.is_fp64():
             bits = value.to(tl.int64, bitcast=True)

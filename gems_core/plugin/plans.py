@@ -31,16 +31,20 @@ class Scratch:
 class Launch:
     """One launch of a ``@triton.jit`` function.
 
-    `args` maps each parameter to a `Pointer`, a `Scratch`, an integer, a tuple of integers, or any
-    constant for a ``tl.constexpr``. Integers are never specialised, so a new size does not compile
-    again. Tuples work on every Triton: index them with ``tl.static_range`` and ``len``, or pass
-    them on to other ``@triton.jit`` functions.
+    Numbers are never specialised, so a new size or factor does not compile again. Tuples work on every
+    Triton: index them with constants or ``tl.static_range``, take their ``len``, or pass them on to other
+    ``@triton.jit`` functions.
     """
 
     kernel: Any
+    """The function."""
     grid: tuple[int, ...]
+    """One to three positive integers."""
     args: Mapping[str, Any]
+    """By parameter: a `Pointer`, a `Scratch`, an integer, a float, None, a tuple of those, or any constant
+    for a ``tl.constexpr``. A float arrives as float32, unless its parameter is annotated ``tl.float64``."""
     options: Mapping[str, Any] = field(default_factory=dict)
+    """Launch options, from `Hardware.options`."""
     racy: bool = False
     """Several programs may store to one element, and any of them may win."""
 
@@ -57,12 +61,20 @@ class Sort:
 
 @dataclass(frozen=True)
 class Plan:
+    """How a kernel solves a problem.
+
+    All of its launches are compiled before the first runs. If one does not compile, gems warns and the call
+    goes to stock PyTorch, under the fallback policy.
+    """
+
     steps: Sequence[Launch | Sort]
+    """They run in order."""
     slower: str | None = None
     """Why stock PyTorch is faster here, if it is. ``routing="fastest"`` then leaves it the call."""
 
     @property
     def scratch(self) -> list[Scratch]:
+        """Each `Scratch` that the steps use."""
         used = (
             value
             for step in self.steps
@@ -73,6 +85,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Decline:
-    """This kernel does not take the problem. Reports group by `reason`, so keep sizes out of it."""
+    """A kernel does not take the problem, and the next is asked; or a lowering does not take the call."""
 
     reason: str
+    """Reports group by it, so keep sizes out of it."""

@@ -6,6 +6,7 @@ from gems_core.symbolic.instructions import WORDS
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
+    """The quotient, rounded up."""
     return -(-dividend // divisor)
 
 

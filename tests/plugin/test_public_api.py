@@ -1,4 +1,7 @@
-"""The public API, held to a snapshot. After a deliberate change, run this file as a script."""
+"""The public API, held to a snapshot. After a deliberate change, run this file as a script.
+
+The operators and their direct calls are held to docs/operators.md instead, by test_operator_table.py.
+"""
 
 import ast
 import dataclasses
@@ -8,7 +11,6 @@ from pathlib import Path
 
 import typer
 
-from gems_core import ops
 from gems_core.cli.app import app
 from gems_core.plugin import API_VERSION
 from gems_core.plugin.declarations import Hooks
@@ -54,7 +56,6 @@ def public_api():
         for name in sorted(module.__all__):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield from (f"hook {member}" for member in members(Hooks))
-    yield from sorted(repr(value) for value in vars(ops).values() if isinstance(value, type(ops.gather)))
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         yield f"gems {name}"
         yield from (f"gems {name} {' '.join(each.opts + each.secondary_opts)}" for each in command.params)
