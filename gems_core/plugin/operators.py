@@ -57,8 +57,8 @@ class Operator:
     samples: Callable[[str, torch.dtype], Iterable[tuple[Any, ...]]] | None = None
     """For a device and a dtype, the positional arguments of calls that ``gems check`` makes."""
     draw: Callable[[Draw], Arguments] | None = None
-    """Makes the positional and keyword arguments of a valid call from a `Draw`. The sweeps, the gradient
-    checks and the fuzzer all use it. An operator has `samples`, `draw` or both."""
+    """Makes the positional and keyword arguments of a valid call from a `Draw`. The sweeps, the fuzzer,
+    ``gems tune`` and ``gems bench`` all use it. An operator has `samples`, `draw` or both."""
     reductions: tuple[str, ...] = ()
     """The ways in which it can combine values with its first operand's, as `Scatter.reduce` names them.
     `Draw.reduction` is one of these."""
