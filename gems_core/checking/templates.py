@@ -11,6 +11,7 @@ from gems_core.planning.calls import Call, Signature, describe
 from gems_core.planning.kernels import Choices
 from gems_core.planning.planner import Planner
 from gems_core.planning.routes import Route, Served
+from gems_core.plugin.lowering import SIZE_OVERFLOWS
 from gems_core.symbolic import Template
 
 Instantiate = Callable[[Template[Route], Sequence[int]], Route | None]
@@ -46,7 +47,8 @@ def check_templates(
             found.fault = f"a template gives {wrong}\nwhere planning gives {fresh}\nfor {arguments}"
             break
         found.reused += bool(replayed) and isinstance(fresh, Served)
-        if not replayed:
+        # A template computes in 64 bits, so a size past them is always pinned.
+        if not replayed and fresh.record.reason != SIZE_OVERFLOWS:
             template = planner.template(inputs, fresh)
             templates += [template] if template else []
             found.pins.update(dict.fromkeys(template.pins if template else [str(planner.untraced)]))

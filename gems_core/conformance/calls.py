@@ -30,7 +30,7 @@ def case_calls(ops: Sequence[str] = (), *, sweeps: bool = False) -> Iterator[Cas
     """Each valid call of an operator that the edge cases make, on CPU tensors, ready for `gems.explain`.
 
     With `sweeps`, the calls of the layout, shape, dtype and contention checks follow. An operator that a
-    plugin adds gives its samples, or else its sweeps, if `ops` names it.
+    plugin adds gives its samples and its sweeps, if `ops` names it.
     """
     for _, made in calls_with_origins(ops, sweeps):
         yield made
@@ -42,7 +42,7 @@ def calls_with_origins(ops: Sequence[str], sweeps: bool) -> Iterator[tuple[Call,
     checks = [check for check in CASES if check.served_by == "kernel"]
     for op in names:
         checks += sample_checks(op)
-        if drawn_declarations(op) and (sweeps or not any(check.op == op for check in checks)):
+        if drawn_declarations(op) and (sweeps or op not in built_in_names()):
             checks += [*sweep_checks(op, on_device=False), *collision_checks(op, (), on_device=False)]
     for check in checks:
         call = check.build()

@@ -9,11 +9,12 @@ from gems_core.conformance.checks import Result
 from gems_core.conformance.report import NO_KERNEL, rerun_command
 from gems_core.conformance.runner import run_here, run_in_workers
 from gems_core.conformance.subject import Subject
+from gems_core.operators.halves import TOO_WIDE
 from gems_core.operators.registry import built_in_names
 from gems_core.operators.updates import COMPLEX_ARITHMETIC
 
 # The core leaves these calls to stock PyTorch before any backend is asked.
-_CORES_REASONS = (COMPLEX_ARITHMETIC,)
+_CORES_REASONS = (COMPLEX_ARITHMETIC, TOO_WIDE)
 
 
 def conformance_test(

@@ -37,7 +37,7 @@ class _Override:
         self.overload, self.key, self.name = overload, key, overload.qualified_name
         self.router: Router | None = None
         self.gate: Gate | None = None
-        self.is_registered = False
+        self.is_registered = self._uses_gate = False
         self._serial = next(_serials)
         """The dispatcher lists it as a line number, which tells one override's kernels from another's."""
         self._registrar = dispatcher.new_registrar(overload.schema.namespace, self._serial)
@@ -56,7 +56,7 @@ class _Override:
     def _kernel(self, *args: Any, **kwargs: Any) -> Any:
         router, stock = self.router, self._call_stock if self.has_stock else None
         if router and not (thread.in_gems and stock):
-            cache_route = self._cache_route if self.gate and not listeners else None
+            cache_route = self._cache_route if self._uses_gate and not listeners else None
             return router.serve(Call(self.overload, stock, args, kwargs), cache_route)
         if stock is None:
             raise NoKernelError(f"{self.name} has no kernel on this device while gems is disabled")
@@ -99,7 +99,7 @@ class _Override:
             self._stock = torch.library.get_kernel(self.name, self.key) if exists else None
         if libraries is None:
             self.gate = None
-        elif self.gate is None or self.gate.libraries != libraries or beneath != self._beneath:
+        elif self.gate is None or beneath != self._beneath:
             self.gate = Gate(libraries, self.overload, self.key, self._serial)
         self._beneath, self.is_registered = beneath, True
         self._registrar.impl(self.overload.name, self.key, self._kernel, False)
@@ -107,6 +107,23 @@ class _Override:
             self.gate.register()
             self.gate.reset(self.router is not None)
         self._own_line = dispatcher.registrations(self.name, self.key)[0]
+
+    def can_serve(self, overload: Overload, libraries: Libraries | None) -> bool:
+        """Whether its gate, or its lack of one, will do."""
+        if self.gate is None or libraries is None:
+            return libraries is None
+        same_arguments = self.gate.host_scalars == overload.operator.host_scalars
+        return same_arguments and self.gate.libraries.gate is libraries.gate
+
+    def serve(self, overload: Overload, router: Router | None, libraries: Libraries | None) -> None:
+        if not self.is_registered and not self.can_serve(overload, libraries):
+            self.gate = None
+        self.overload, self._uses_gate = overload, libraries is not None
+        if self.gate and libraries:
+            self.gate.libraries = libraries
+        self.attach(router)
+        if not self.is_registered:
+            self.register(libraries)
 
     def attach(self, router: Router | None) -> None:
         self.router = router
@@ -153,17 +170,17 @@ def install(router: Router | None, overloads: Iterable[Overload]) -> None:
         # The dispatcher reads its table without a lock, so a kernel goes only while no call can be in it.
         removable = not _other_threads_busy()
         for name, override in list(_overrides.items()):
-            own = override.gate.libraries if override.gate else None
-            if override.is_registered and (wanted.get(name) is not override.overload or own != libraries):
-                override.attach(None)
-                if (name in wanted and not removable) or (removable and not override.remove()):
-                    _covered.append(_overrides.pop(name))
+            fits = name in wanted and override.can_serve(wanted[name], libraries)
+            # A gate that is not wanted may stay, but it slows each call a little.
+            if fits and (libraries or not override.gate or not removable):
+                continue
+            override.attach(None)
+            if override.is_registered and (not override.remove() if removable else name in wanted):
+                _covered.append(_overrides.pop(name))
         for name, overload in wanted.items():
-            if name not in _overrides or _overrides[name].overload is not overload:
+            if name not in _overrides:
                 _overrides[name] = _Override(overload, name[1])
-            _overrides[name].attach(router)
-            if not _overrides[name].is_registered:
-                _overrides[name].register(libraries)
+            _overrides[name].serve(overload, router, libraries)
 
 
 def has_stock_kernel(overload: Overload, key: str) -> bool:

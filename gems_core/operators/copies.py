@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gems_core.operators.halves import MAX_WIDTH, in_halves
+from gems_core.operators.halves import MAX_WIDTH, TOO_WIDE, in_halves
 from gems_core.operators.registry import operator
 from gems_core.operators.strides import concatenated, preserved
 from gems_core.plugin import (
@@ -187,7 +187,7 @@ def _draw_masked_fill(d: Draw) -> Arguments:
 )
 def masked_fill(source: Operand, mask: Operand, value: Operand | HostScalar | Number) -> Operand:
     require(mask.dtype == torch.bool, "the mask is not bool")
-    require(source.dtype.itemsize <= MAX_WIDTH, "the fill value is wider than 8 bytes")
+    require(source.dtype.itemsize <= MAX_WIDTH, TOO_WIDE)
     shape = _broadcast_shape(source, mask)
     source, mask = source.broadcast_to(shape), mask.broadcast_to(shape)
     operands, fill = {"source": source, "mask": mask}, None

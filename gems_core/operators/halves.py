@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from gems_core.problems.layout import Axis
 
 MAX_WIDTH = 8
+TOO_WIDE = "the elements are wider than 8 bytes"
+"""For the few forms that cannot take an element half by half."""
 
 
 def in_halves(axes: Iterable[Axis], steps: tuple[int, ...]) -> list[Axis]:

@@ -16,6 +16,7 @@ from gems_core.problems.layout import Shape, contiguous_strides
 from gems_core.symbolic.tape import apply
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+SIZE_OVERFLOWS = "the size overflows"
 
 
 class Allocation(NamedTuple):
@@ -61,7 +62,7 @@ class Lowering:
 
     def allocate(self, allocation: Allocation) -> Operand:
         shape, strides, dtype, _ = allocation
-        require(math.prod(size or 1 for size in shape) * dtype.itemsize <= 2**63 - 1, "the size overflows")
+        require(math.prod(size or 1 for size in shape) * dtype.itemsize <= 2**63 - 1, SIZE_OVERFLOWS)
         self.allocations.append(allocation)
         return Operand(shape, strides, dtype, slot=len(self.tensors) + len(self.allocations) - 1)
 

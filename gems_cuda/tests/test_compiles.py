@@ -12,6 +12,7 @@ from gems_core.conformance import compile_cases
 from gems_core.direct.explain import chosen_plans
 from gems_core.problems import layout
 from gems_core.runtime.offline import compile_all, variants
+from gems_cuda.driver import DRIVER
 from gems_cuda.plans import KERNELS
 
 SM_90 = ("cuda", 90, 32)
@@ -52,7 +53,7 @@ def test_the_workloads_compile_and_reach_the_kernels():
     # No workload stores whole rows; the kit's cases do.
     assert chosen == {kernel.name for kernel in KERNELS} - {"cuda.scatter_store"}
     plans = [plan for explanation in explanations for plan in chosen_plans(explanation)]
-    assert all(binary.asm["cubin"] for binary in compile_all(plans, SM_90))
+    assert all(binary.asm["cubin"] for binary in compile_all(plans, SM_90, DRIVER))
 
 
 def test_each_kernel_compiles_with_64_bit_offsets(monkeypatch):
@@ -77,7 +78,7 @@ def test_each_kernel_compiles_with_64_bit_offsets(monkeypatch):
     ],
 )
 def test_a_kernel_that_may_start_early_waits_before_it_touches_memory(name, chained):
-    for binary in compile_all(chosen_plans(explain(name)), SM_90):
+    for binary in compile_all(chosen_plans(explain(name)), SM_90, DRIVER):
         first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red)\.global", binary.asm["ptx"])[0]
         assert binary.metadata.launch_pdl == (first == "griddepcontrol.wait") == chained
 

@@ -16,7 +16,7 @@ def info(*flags, **variables):
 
 def test_the_json_has_the_selected_backend_and_its_hardware():
     report = json.loads(info("--json", GEMS_BACKEND=" Interpreter ").stdout)
-    assert (report["format_version"], report["plugin_api"], report["selected"]) == (1, "1.0", "interpreter")
+    assert (report["format_version"], report["plugin_api"], report["selected"]) == (1, "1.1", "interpreter")
     interpreter = report["plugins"][0]
     assert interpreter["usable"] and interpreter["profiles"] == ["atomics", "cas-only", "no-atomics"]
     assert "add float32" in interpreter["hardware"]["atomics"]

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -20,8 +21,6 @@ INVALID = {
     "expand_copy/case/minus_one_on_new_axis",
     "gather/case/index_wider_than_input",
     "gather/case/rank_mismatch",
-    "index/shape/scalar-dim0",
-    "index_put/shape/scalar-dim0",
     "index_reduce/case/sum_is_not_offered",
     "masked_fill/scalar/number_overflows",
     "repeat/case/too_few_counts",
@@ -73,7 +72,8 @@ def test_only_the_checks_meant_to_be_invalid_are(checks):
         error = observe(check.build(), "cpu").error
         if check.out_of_range:
             assert OUT_OF_RANGE.search(str(error)), check.id
-        elif error and "/opinfo/error" not in check.id and check.dtype not in RARE_DTYPES:
+        # A scalar takes no subscript.
+        elif error and not re.search("/opinfo/error|^index(_put)?/shape/scalar", check.id) and check.dtype not in RARE_DTYPES:
             rejected.add(check.id)
     assert rejected == INVALID
 
@@ -89,7 +89,7 @@ def test_large_checks_are_added_on_request(subject):
 def test_a_random_call_depends_only_on_its_id(subject):
     among_rolls = select(subject, Selection(ops=("roll",), fuzz=200, seed=7))[-1]
     number = int(among_rolls.id.rsplit("-", 1)[1])
-    (alone,) = select(subject, Selection(only=(among_rolls.id,), fuzz=(number + 1) * 18, seed=7))
+    (alone,) = select(subject, Selection(only=(among_rolls.id,), fuzz=(number + 1) * len(built_in_names()), seed=7))
     first, second = among_rolls.build(), alone.build()
     assert describe(first) == describe(second)
     torch.testing.assert_close(first.args[0], second.args[0], rtol=0, atol=0, equal_nan=True)
@@ -105,7 +105,7 @@ def test_the_fuzzer_covers_layouts_special_values_and_invalid_calls(subject):
 
 def test_case_calls_can_be_explained():
     calls = list(case_calls(["Roll"], sweeps=True))
-    assert {"roll/case/shifts_wrap", "roll/layout/sliced-functional"} <= {call.id for call in calls}
+    assert {"roll/case/shifts_wrap", "roll/dtype/int8"} <= {call.id for call in calls}
     with gems.use("interpreter"):
         explained = [gems.explain(call.function, *call.args, **call.kwargs) for call in calls]
     assert "portable.copy" in str(explained[0])

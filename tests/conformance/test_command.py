@@ -28,7 +28,7 @@ def test_a_sound_backend_exits_with_zero_and_shows_its_kernels():
     assert "in the simulator (atomics): 2 passed" in run.stdout
 
 
-@pytest.mark.parametrize("options", ["--only 'roll/layout/permuted-*'", "--ops flip --fuzz 8"])
+@pytest.mark.parametrize("options", ["--only 'roll/cache/*'", "--ops flip --fuzz 8"])
 def test_a_failure_exits_with_one_and_its_command_repeats_it(options):
     run = gems_check(f"{FAULTY} ignored_strides {options} --json")
     failure = json.loads(run.stdout)["failures"][0]
@@ -46,14 +46,14 @@ def test_no_random_calls_is_not_taken_for_the_fixed_checks():
 
 def test_reports_are_written_and_make_a_support_table(tmp_path):
     for profile in ("sound", "no_words", "ignored_strides"):
-        gems_check(f"{FAULTY} {profile} --only 'roll/layout/permuted-*' --output {tmp_path / 'reports'}")
+        gems_check(f"{FAULTY} {profile} --only 'roll/cache/*' --output {tmp_path / 'reports'}")
     paths = sorted((tmp_path / "reports").glob("*.json"))
     report = json.loads(paths[2].read_text())
-    assert (report["version"], report["ran_on"], report["totals"]) == (1, "simulator", {"passed": 2})
+    assert (report["version"], report["ran_on"], report["totals"]) == (1, "simulator", {"passed": 1})
     assert "| roll | portable.copy |" in paths[2].with_suffix(".md").read_text()
     header, _, row = support_table(paths).splitlines()
     assert header.endswith("| faulty: sound (simulator) |")
-    assert row == "| roll | fails f32, f16 | no | yes |"
+    assert row == "| roll | fails f16 | no | yes |"
 
 
 def test_a_report_may_be_saved_with_a_byte_order_mark_but_not_damaged(tmp_path):

@@ -24,7 +24,7 @@ def run(profile, *only, timeout=None):
     [
         ("max_as_any", "any/case/only_negative_values"),
         ("narrow_offsets", "gather/far/source"),
-        ("ignored_strides", "roll/layout/permuted-functional"),
+        ("ignored_strides", "roll/cache/same_shape_other_layouts"),
         ("lost_update", "index_add/contention/float32-sum"),
         ("dropped_nan", "index_reduce/case/nan_propagates"),
         ("unwritten_tail", "gather/shape/2309-dim0"),
@@ -57,8 +57,8 @@ def test_an_error_in_a_plugin_shows_its_line(block, line, monkeypatch):
 
 
 def test_a_crash_costs_one_check():
-    results = run("crash", "all/dtype/int8", "index_add/dtype/int8", timeout=120)
-    assert [result.status for result in results] == ["failed", "passed"]
+    results = run("crash", "all/dtype/int8", "all/dtype/complex128", timeout=120)
+    assert [result.status for result in results] == ["failed", "declined"]
     assert results[0].reason.startswith("the worker process crashed: Abort")
 
 

@@ -3,39 +3,17 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gems_core as gems
+from gems_core.conformance.drawing import draw_call
+from gems_core.direct.intercept import capture
 from gems_core.direct.tracing import custom_op, functional_overload
 from gems_core.operators.registry import Overload, built_in
+from gems_core.planning.calls import map_tensors
+from gems_core.plugin import Draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce", "ignore:The reduce argument")
 
 X = torch.rand(3, 4, generator=torch.Generator().manual_seed(0)).t()
-ROWS, CELLS, MASK = torch.tensor([2, 0, 3, 1]), torch.tensor([[2, 0, 1], [0, 1, 3]]), X > 0.5
-SAMPLES = {
-    "expand_copy": (([2, -1, 3],), {}),
-    "roll": (([1], [0]), {}),
-    "flip": (([1],), {}),
-    "repeat": (([2, 1],), {}),
-    "masked_fill.Scalar": ((MASK, 2), {}),
-    "masked_fill.Tensor": ((MASK, torch.tensor(2.0)), {}),
-    "gather": ((0, -CELLS), {"wrap_negative": True}),
-    "index_select": ((0, ROWS), {}),
-    "index.Tensor": (([None, ROWS[:2]],), {}),
-    **{name: ((), {}) for name in ("any", "all")},
-    **{f"{name}.dim": ((1, True), {}) for name in ("any", "all")},
-    **{f"{name}.dims": (([0, 1],), {}) for name in ("any", "all")},
-    "index_reduce": ((0, ROWS, X + 1, "mean"), {"unique_indices": True}),
-    "index_add": ((0, ROWS, X + 1), {"alpha": 2}),
-    "index_copy": ((0, ROWS, X + 1), {}),
-    "index_fill.int_Scalar": ((0, ROWS[:2], 2), {}),
-    "index_fill.int_Tensor": ((0, ROWS[:2], torch.tensor(2.0)), {}),
-    "scatter.src": ((0, CELLS, X[:2] + 1), {}),
-    "scatter.value": ((0, CELLS, 2), {}),
-    "scatter.reduce": ((0, CELLS, X + 1), {"reduce": "add"}),
-    "scatter.value_reduce": ((0, CELLS, 2), {"reduce": "multiply"}),
-    "scatter_add": ((0, CELLS, X[:2] + 1), {}),
-    "scatter_reduce.two": ((0, CELLS, X[:2] + 1, "amax"), {}),
-    "index_put": (([ROWS], X + 1, True), {}),
-}
+ROWS, CELLS = torch.tensor([2, 0, 3, 1]), torch.tensor([[2, 0, 1], [0, 1, 3]])
 OVERLOADS = [Overload(operator, function) for operator in built_in() for function in operator.functions]
 FUNCTIONAL = {each.name: each for each in OVERLOADS if functional_overload(each) is each.function}
 
@@ -50,11 +28,24 @@ def test_every_form_that_a_program_can_call_has_a_custom_operator():
     assert [each.name for each in OVERLOADS if functional_overload(each) is None] == ["_index_put_impl_"]
 
 
+def drawn(overload):
+    """The first call that reaches this overload, with finite values."""
+    for seed in range(200):
+        draw = Draw.seeded(str(seed), torch.float32, (4, 3), layout="permuted", differentiable=True)
+        call = draw_call(overload.operator.name, draw)
+        if capture(call.function, call.args, call.kwargs).overload.name == overload.name:
+            args = map_tensors(lambda x: torch.rand_like(x) if x.is_floating_point() else x, call.args, {})[0]
+            return args, call.kwargs
+    raise AssertionError(f"no drawn call reaches {overload}")
+
+
 @pytest.mark.parametrize("name", FUNCTIONAL)
 def test_opcheck_passes(name, outcomes):
-    args, kwargs = SAMPLES[name]
+    (first, *args), kwargs = drawn(FUNCTIONAL[name])
+    # A flag that has no rewrite is a promise about the values, which a drawn call may not keep.
+    kwargs |= {flag: True for flag, rewrite in FUNCTIONAL[name].operator.flags.items() if rewrite}
     # PyTorch has no derivative for scatter's reduce argument.
-    first = X.clone().requires_grad_("reduce" not in kwargs)
+    first.requires_grad_("reduce" not in kwargs)
     results = torch.library.opcheck(custom_op(FUNCTIONAL[name].function), (first, *args), kwargs)
     assert set(results.values()) == {"SUCCESS"}
     assert set(outcomes()) == {(FUNCTIONAL[name].operator.name, "served")}

@@ -44,11 +44,11 @@ def warn_always():
         (lambda: SOURCE.scatter(0, ROWS[:, None], SOURCE, reduce="add"), "deprecated"),
     ],
 )
-def test_stocks_warnings_come_only_from_calls_that_it_runs(acme, call, notice, outcomes):
+def test_stocks_warnings_come_only_from_calls_that_it_runs(acme, call, notice, outcomes, monkeypatch):
     with gems.use("acme", routing="always"), warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         call()
-    acme.compiler_error = ValueError("unsupported")
+    monkeypatch.setattr("gems_core.portable.KERNELS", ())
     with gems.use("acme", routing="always"), pytest.warns(UserWarning, match=notice):
         call()
     assert [outcome for _, outcome in outcomes()] == ["served", "cannot"]

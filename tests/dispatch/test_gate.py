@@ -21,6 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 
+@pytest.fixture(autouse=True)
+def with_asserts(acme):
+    """Otherwise Python checks each call's indices."""
+    acme.hardware = replace(acme.hardware, device_assert=True, options=frozenset({"debug"}))
+
+
 def sample_calls(op, count):
     """Calls from all over the kit's sweeps of forms, layouts and dtypes."""
     checks = list(sweep_checks(op, on_device=False))

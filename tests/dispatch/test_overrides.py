@@ -2,12 +2,14 @@
 
 import gc
 import os
+import sys
 import tracemalloc
 
 import pytest
 import torch
 
 import gems_core as gems
+from gems_core._compat import torch_dispatcher
 from gems_core.dispatch import overrides
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding", "ignore:Named tensors")
@@ -93,6 +95,16 @@ def test_torchs_own_override_can_be_toggled_at_any_time(toggles, native, either_
     )
 
 
+def test_changing_settings_while_a_thread_runs_stacks_up_no_kernels(driver, x, monkeypatch):
+    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: True)
+    depths, expected = [], x.flip(0)
+    for simulate in (False, True) * 3:
+        with gems.use("acme", simulate=simulate):
+            assert all(torch.equal(x.flip(0), expected) for _ in range(2))
+        depths.append(len(torch_dispatcher.registrations("aten::flip", "CPU")))
+    assert len(set(depths)) == 1 and driver.launches == 3
+
+
 def test_a_subclass_sees_one_call_as_it_does_without_gems(either_runner, acme, x):
     class Counting(torch.Tensor):
         @classmethod
@@ -135,6 +147,7 @@ def test_entering_and_leaving_a_block_leaks_nothing(either_runner, monkeypatch):
             with gems.use("acme"):
                 pass
         gc.collect()
+        sys._clear_type_cache()  # It keeps the names that C++ code has looked up.
         return tracemalloc.get_traced_memory()[0]
 
     blocks(2)

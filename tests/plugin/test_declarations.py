@@ -50,7 +50,9 @@ def test_every_field_refuses_a_value_of_another_type(declaration, field):
         (HARDWARE, "atomics", frozenset({(torch.float32, "add")})),
         (KERNEL, "name", "acme.copy+fill"),
         (KERNEL, "name", ""),
-        (OPERATOR, "problem", Copy),
+        (OPERATOR, "tolerance", -1),
+        (OPERATOR, "samples", None),
+        (OPERATOR, "host_scalars", ("absent",)),
         (TASK, "shape", (2, -1)),
     ],
 )
@@ -59,24 +61,14 @@ def test_a_malformed_value_is_refused_naming_its_field(declaration, field, value
         replace(declaration, **{field: value})
 
 
-@torch.library.custom_op("gems_tests::on_one_device", mutates_args=(), device_types="cpu")
-def on_one_device(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
-
-
 @pytest.mark.parametrize(
     ("function", "need"),
     [
         (torch.tril, "one overload"),
         (aten.tril, "one overload"),
-        (aten.tril_.default, "returns one new tensor"),
-        (aten.tril.out, "returns one new tensor"),
-        (aten.t.default, "returns one new tensor"),
-        (aten.sort.default, "returns one new tensor"),
-        (aten.cat.default, "takes a tensor first"),
-        (aten._unsafe_index.Tensor, "no list of tensors"),
+        (aten.t.default, "returns no view"),
+        (aten.equal.default, "returns or writes a tensor"),
         (aten.matmul.default, "does not decompose"),
-        (torch.ops.gems_tests.on_one_device.default, "for every device"),
     ],
 )
 def test_an_operator_that_cannot_be_routed_is_refused(function, need):

@@ -120,7 +120,7 @@ def test_an_added_operator_keeps_its_derivative(install, matrix):
 
 @pytest.mark.parametrize(
     ("source", "totals"),
-    [(TRIL, {"passed": 3, "declined": 1}), (OFF_BY_ONE, {"failed": 2, "passed": 1, "declined": 1})],
+    [(TRIL, {"passed": 4, "declined": 1}), (OFF_BY_ONE, {"failed": 2, "passed": 2, "declined": 1})],
     ids=["right", "wrong"],
 )
 def test_the_kit_checks_an_added_operator(install, source, totals):

@@ -36,7 +36,7 @@ def kernel_that_rolls(backend):
             "failed to load: ModuleNotFoundError: No module named 'acme_driver'",
         ),
         ({"source": "raise SystemExit('no driver')"}, "failed to load: SystemExit: no driver"),
-        ({"api": ">=2,<3"}, "it supports plugin API >=2,<3, and this gems-core has 1.0"),
+        ({"api": ">=2,<3"}, "it supports plugin API >=2,<3, and this gems-core has 1.1"),
         ({"api": None}, "GEMS_API must be the range"),
         ({"api": "1.0"}, "GEMS_API must be the range"),
         ({"api": " "}, "GEMS_API must be the range"),

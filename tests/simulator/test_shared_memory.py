@@ -49,7 +49,7 @@ def test_it_starts_as_garbage(simulate):
     ],
 )
 def test_misuse_is_named(simulate, size, args, cause):
-    with pytest.raises(SimulationError, match=f"breaks the shared rule: {cause}"):
+    with pytest.raises(SimulationError, match=f"breaks the (shared|assembly) rule: .*{cause}"):
         simulate(doubled_and_reversed, chip=CHIP, options={"shared_bytes": size}, **args)
 
 

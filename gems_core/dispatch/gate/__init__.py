@@ -97,7 +97,8 @@ class Gate:
     def __init__(self, libraries: Libraries, overload: Overload, key: str, line: int) -> None:
         self.libraries, self._gate, self._line = libraries, libraries.gate, line
         name, _, form = overload.qualified_name.partition(".")
-        on_host = "".join("01"[p.name in overload.operator.host_scalars] for p in overload.schema.parameters)
+        self.host_scalars = overload.operator.host_scalars
+        on_host = "".join("01"[p.name in self.host_scalars] for p in overload.schema.parameters)
         texts = map(str.encode, (name, form, key, on_host))
         self._handle = self._gate.gems_open(*texts, ctypes.addressof(listener_count))
         weakref.finalize(self, self._gate.gems_close, self._handle).atexit = False
