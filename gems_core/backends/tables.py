@@ -32,6 +32,7 @@ class Table:
     stock_wins: dict[str, dict[str, bool]] = field(default_factory=dict)
     """By the size class of a call's last problem, then by operator."""
     stock_wins_below: dict[str, int] = field(default_factory=dict)
+    """As `Backend.stock_wins_below`."""
 
     def __or__(self, other: Table) -> Table:
         """The entries of both, and `other`'s where both have one."""
@@ -88,7 +89,8 @@ def _read_or_warn(path: Path, device: str, edition: tuple[int, ...], shipped: bo
 def _unknown_operators(table: Table, shipped: bool) -> Iterator[str]:
     """A plugin's table may cover other plugins' operators, so there only a near miss counts."""
     known = plugins().operators
-    for name in sorted(set(table.stock_wins_below).union(*table.stock_wins.values()).difference(known)):
+    named = (table.stock_wins_below.keys() - {"*"}).union(*table.stock_wins.values())
+    for name in sorted(named.difference(known)):
         if near := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
             yield f"{name!r} (did you mean {near[0]!r}?)"
         elif not shipped:

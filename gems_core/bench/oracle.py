@@ -65,9 +65,8 @@ class Oracle:
 def _on_stock(call: BenchCall, unchanged: Results, change: Change | None) -> Results:
     if change is None:
         return unchanged
-    first, *others = call.args
-    first = first if call.initial is None else call.initial.clone()
-    return results_of(call.fn(change.tensor(first, True), *(change.tensor(x, False) for x in others)))
+    args = call.args if call.initial is None else (call.initial.clone(), *call.args[1:])
+    return results_of(call.fn(*(change.tensor(x, position == 0) for position, x in enumerate(args))))
 
 
 def check_step(outcome: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:

@@ -10,19 +10,12 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from gems_core.backends.discovery import plugins
 from gems_core.bench.timing import Scope
 from gems_core.bench.workloads import require_known, split_names
 from gems_core.errors import ConfigError
 
 Function = Callable[..., Tensor]
-
-# FlagGems selects by the names of its own functions, and ignores those that it lacks.
-_FLAG_GEMS_FUNCTIONS = """
-    all all_dim all_dims any any_dim any_dims expand_copy flip gather gather_backward index index_add
-    index_add_ index_copy index_copy_ index_fill index_fill_ index_put index_put_ _index_put_impl_
-    index_reduce index_reduce_ index_select masked_fill masked_fill_ repeat roll scatter scatter_
-    scatter_add scatter_add_ scatter_reduce scatter_reduce_
-""".split()
 
 
 def _compile(fn: Function) -> Function:
@@ -34,7 +27,15 @@ def _compile(fn: Function) -> Function:
 def _flag_gems() -> AbstractContextManager[object]:
     import flag_gems
 
-    return flag_gems.use_gems(include=_FLAG_GEMS_FUNCTIONS)
+    return flag_gems.use_gems(include=flag_gems_functions())
+
+
+def flag_gems_functions() -> list[str]:
+    """FlagGems selects by the names of its own functions, which follow ATen's, and ignores those it lacks."""
+    overloads = [overload.name for overload in plugins().overloads.values()]
+    packets = {name.partition(".")[0] for name in overloads}
+    backwards = (f"{name}_backward" for name in plugins().operators)
+    return sorted(packets.union(backwards, (name.replace(".", "_") for name in overloads)))
 
 
 @dataclass(frozen=True)

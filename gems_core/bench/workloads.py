@@ -10,8 +10,8 @@ import torch
 
 from gems_core.bench import sets
 from gems_core.bench.changing import CHANGING
-from gems_core.bench.drawn import RANDOM
 from gems_core.bench.models import MODELS
+from gems_core.bench.random_calls import RandomCalls
 from gems_core.errors import ConfigError
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ SETS: dict[str, Mapping[str, Callable[..., Any]]] = {
     "core": sets.CORE,
     "family": sets.FAMILY,
     "odd": sets.ODD,
-    "random": RANDOM,
+    "random": RandomCalls(),
     "tiny": sets.TINY,
     "large": sets.LARGE,
     "models": MODELS,
@@ -48,16 +48,24 @@ def select(set_names: Sequence[str] = (), patterns: Sequence[str] = ()) -> list[
     """
     patterns = split_names(patterns)
     chosen = split_names(set_names) or (["all"] if patterns else list(DEFAULT_SETS))
-    require_known("set", chosen, [*SETS, "all"])
-    names = [name for key, members in SETS.items() if key in chosen or "all" in chosen for name in members]
+    names = [name for key in sets_named(chosen) for name in SETS[key]]
     return matching(names, patterns, f"{', '.join(chosen)}; `gems bench --list --set all` names them")
+
+
+def sets_named(names: Sequence[str]) -> list[str]:
+    require_known("set", names, [*SETS, "all"])
+    return [key for key in SETS if key in names or "all" in names]
+
+
+def matches(name: str, pattern: str) -> bool:
+    return pattern in name or fnmatchcase(name, pattern)
 
 
 def matching(names: Sequence[str], patterns: Sequence[str], where: str) -> list[str]:
     """The names that match any pattern, or all of them if there is none. Each pattern must match."""
     matched: set[str] = set()
     for pattern in patterns:
-        hits = [name for name in names if pattern in name or fnmatchcase(name, pattern)]
+        hits = [name for name in names if matches(name, pattern)]
         if not hits:
             raise ConfigError(f"no workload matches {pattern!r} in {where}")
         matched.update(hits)

@@ -48,8 +48,8 @@ def bench(
     list_only: Annotated[bool, typer.Option("--list", help="Name the workloads; measure nothing.")] = False,
 ) -> None:
     """Check and time a backend beside stock PyTorch, a plain copy and its peers."""
-    names = workloads.select(sets or (), patterns or ())
     if list_only:
+        names = workloads.select(sets or (), patterns or ())
         typer.echo(json.dumps(names) if as_json else "\n".join(names))
         return
     _check_destinations([path for path in (output, markdown, chart) if path], stored)
@@ -58,12 +58,11 @@ def bench(
     if stored:
         if backend or routing or peers:
             raise ConfigError("--from measures nothing, so it takes no --backend, --routing or --peers")
-        report = load(stored)
-        if sets or patterns:
-            report.rows = [row for row in report.rows if row.name in names]
-        if not report.rows:
-            raise ConfigError(f"{stored} holds none of the workloads asked for")
+        report = _stored_report(
+            stored, workloads.split_names(sets or ()), workloads.split_names(patterns or ())
+        )
     else:
+        names = workloads.select(sets or (), patterns or ())
         report = _measure(names, choose_peers(peers or ()), backend, routing, output)
 
     if as_json:
@@ -78,6 +77,20 @@ def bench(
         write_atomically(chart, charts.draw(report, image_format))
     if not stored and any(row.result(GEMS).failure for row in report.rows):
         raise typer.Exit(1)
+
+
+def _stored_report(path: Path, sets: list[str], patterns: list[str]) -> Report:
+    """Rows are chosen by their own names, since other versions and plugins have other workloads."""
+    chosen, report = workloads.sets_named(sets), load(path)
+    report.rows = [
+        row
+        for row in report.rows
+        if (not sets or row.set in chosen)
+        and (not patterns or any(workloads.matches(row.name, pattern) for pattern in patterns))
+    ]
+    if not report.rows:
+        raise ConfigError(f"{path} holds none of the workloads asked for")
+    return report
 
 
 def _measure(

@@ -11,10 +11,10 @@ import typer
 
 from gems_core.backends.target import resolve
 from gems_core.bench import workloads
+from gems_core.bench.drawn import drawn_operators
 from gems_core.cli.options import Backend, Json, Profile, Simulate
 from gems_core.errors import BackendError, ConfigError
 from gems_core.tuning import runner
-from gems_core.tuning.samples import LADDERS
 
 _MOST_WORKERS = 16
 
@@ -70,21 +70,20 @@ def tune(
         cause = "a simulator's times say nothing about speed" if target.simulated else "--check times nothing"
         raise ConfigError(f"{cause}, so there is no table for --output or --thresholds")
 
-    cases, operators = [], []
+    cases, operators, drawn = [], [], list(drawn_operators())
     if thresholds:
-        operators = workloads.matching(
-            list(LADDERS), workloads.split_names(patterns or ()), ", ".join(LADDERS)
-        )
+        operators = workloads.matching(drawn, workloads.split_names(patterns or ()), ", ".join(drawn))
     else:
         cases = runner.choose_cases(target, sets or (), patterns or (), calls)
         if thresholds is None and not (check or patterns or sets or calls):
-            operators = list(LADDERS)
+            operators = drawn
     path = None if check else runner.destination(target, output)
     tuner = runner.Tuner(target, path, budget, lambda line: typer.echo(line, err=True))
+    workers = workers or min(os.cpu_count() or 1, _MOST_WORKERS)
     if operators:
-        tuner.measure_thresholds(operators)
+        tuner.measure_thresholds(operators, workers)
     if cases:
-        tuner.search(cases, workers or min(os.cpu_count() or 1, _MOST_WORKERS))
+        tuner.search(cases, workers)
 
     typer.echo(json.dumps(asdict(tuner.outcome), indent=1) if as_json else _text(tuner.outcome))
     if tuner.outcome.failures:

@@ -149,6 +149,8 @@ def _draw_repeat(d: Draw) -> Arguments:
     counts = [1] * len(d.shape)
     for dim in d.dims()[:2] if d.shape else []:
         counts[dim] = d.plan.choice((2, 2, 3))
+    if d.typical:  # A timed call writes about as many elements as were asked for.
+        d = replace(d, shape=tuple(-(-size // count) for size, count in zip(d.shape, counts, strict=True)))
     return (drawn.tensor(d), [2] * d.chance(0.3) + counts), {}
 
 

@@ -38,7 +38,7 @@ aten = torch.ops.aten
 
 def _draw_gather(d: Draw) -> Arguments:
     dim = d.dim()
-    return (drawn.tensor(d), dim, drawn.full_index(d, dim)), {}
+    return (drawn.table(d), dim, drawn.full_index(d, dim)), {}
 
 
 def _with_wrapped_index(input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Arguments:
@@ -74,7 +74,7 @@ def gather(
 
 def _draw_index_select(d: Draw) -> Arguments:
     dim = d.dim()
-    return (drawn.tensor(d), dim, drawn.vector_index(d, dim)), {}
+    return (drawn.table(d), dim, drawn.vector_index(d, dim)), {}
 
 
 @operator(with_forms(aten.index_select.default), Gather, draw=_draw_index_select, size=size_of_slices)
@@ -92,7 +92,7 @@ def index_select(source: Operand, dim: int, index: Operand) -> Operand:
 
 
 def _draw_index(d: Draw) -> Arguments:
-    return (drawn.tensor(d), drawn.subscript(d)[0]), {}
+    return (drawn.table(d), drawn.subscript(d)[0]), {}
 
 
 @operator(with_forms(aten.index.Tensor), Gather, draw=_draw_index, size=size_of_subscript)

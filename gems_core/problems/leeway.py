@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +47,17 @@ class Leeway:
     def won_a_race(self, operands: Mapping[str, Tensor], result: Tensor) -> Tensor | bool:
         """Where `result` holds one of several values that may each win. `operands` are by role."""
         return False
+
+    def make_checkable(self, operands: Mapping[str, Tensor], values: Sequence[Tensor]) -> None:
+        """Change random inputs so that only one result is right, and a wrong one is unlikely to equal it.
+
+        `operands` are the call's own tensors by role. `values` are all of them but the first and the indices.
+        """
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    """The memory under `tensor` as a vector, which can be written even if `tensor` is broadcast."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
 def leeway_of(problem: object) -> Leeway:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from gems_core.problems.layout import Layout, Shape
-from gems_core.problems.leeway import ErrorBound, Leeway, Probe
+from gems_core.problems.leeway import ErrorBound, Leeway, Probe, whole_storage
 
 if TYPE_CHECKING:
     from gems_core.problems.scatter import Scatter
@@ -77,6 +77,28 @@ class ScatterLeeway(Leeway):
         # A complex number is assigned as one word if it fits in one, and otherwise in two parts.
         parts = torch.view_as_real(result) if result.is_complex() else result
         return won[_offsets(tuple(parts.shape), parts.stride()) * parts.element_size() // problem.width]
+
+    def make_checkable(self, operands: Mapping[str, Tensor], values: Sequence[Tensor]) -> None:
+        problem = self._problem
+        if problem.reduce == "prod" and "source" in operands and problem.dtype.is_floating_point:
+            whole_storage(operands["source"]).div_(512).add_(1)
+        if problem.unique or problem.reduce == "assign":
+            distinct = "index" in operands and self._make_distinct(operands["index"])
+            if not distinct and problem.reduce == "assign":
+                for tensor in values:  # All equal, so that it does not matter which update wins.
+                    whole_storage(tensor).fill_(1)
+
+    def _make_distinct(self, index: Tensor) -> bool:
+        problem = self._problem
+        shape = (*problem.groups, problem.count)
+        entries = index.as_strided(shape, problem.index.strides[: len(shape)])
+        is_broadcast = any(size > 1 and not step for size, step in zip(shape, entries.stride(), strict=True))
+        if problem.count > problem.extent or is_broadcast:
+            return False
+        positions = torch.arange(problem.count) + torch.randint(problem.extent, (*problem.groups, 1))
+        distinct = torch.randperm(problem.extent)[positions % problem.extent].to(index.dtype)
+        # Entries that overlap in memory do not keep what was written.
+        return torch.equal(entries.copy_(distinct), distinct)
 
 
 def _same(values: Tensor) -> Tensor:

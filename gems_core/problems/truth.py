@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from gems_core.problems import size_classes
 from gems_core.problems.layout import MAX_ALIGNMENT, Layout, Shape, needs_64_bits
+from gems_core.problems.leeway import Leeway, whole_storage
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,11 @@ class Truth:
         return needs_64_bits(self.elements, self.source.reach(self.shape), self.out.reach(self.kept))
 
     @property
+    def leeway(self) -> Leeway:
+        """For the judge of results. Planners have no use for it."""
+        return _TruthLeeway(self)
+
+    @property
     def size_class(self) -> str:
         """The words under which a tuning table keeps its settings."""
         along = self.reduced_strides[-1] == 1
@@ -74,3 +84,15 @@ class Truth:
             size_classes.band(self.length, "deep", shallow=64, middling=2**16),
             size_classes.flag("aligned", (run * self.width | self.source.alignment) % MAX_ALIGNMENT == 0),
         )
+
+
+class _TruthLeeway(Leeway):
+    def __init__(self, problem: Truth) -> None:
+        self._problem = problem
+
+    def make_checkable(self, operands: Mapping[str, Tensor], values: Sequence[Tensor]) -> None:
+        if "source" in operands:
+            problem, source = self._problem, whole_storage(operands["source"])
+            # A third of the rows decide early, and a lone row is read to its end.
+            deciding = torch.rand(len(source)) < (0.4 / problem.length if problem.rows > 1 else 0.0)
+            source.copy_(deciding != problem.every)

@@ -1,4 +1,4 @@
-"""Seeded operands in a chosen layout: the raw material of the sweeps and the fuzzer."""
+"""Seeded operands in a chosen layout: the raw material of the kit, the tuner and the random benchmark."""
 
 import math
 import random
@@ -12,14 +12,18 @@ Shape = tuple[int, ...]
 
 LAYOUTS = ("contiguous", "permuted", "sliced", "stepped", "offset", "broadcast")
 HAZARDS = ("rounding", "equal", "subnormal", "huge")
+_TYPICAL_LAYOUTS = (*["contiguous"] * 7, "permuted", "sliced", "offset")
 
 
 @dataclass
 class Draw:
-    """Choices for one call. `plan` makes those that a launch plan can see, `data` the values."""
+    """Choices for one call. `plan` makes those that a launch plan can see, `data` the values.
+
+    Make tensors on the default device. Where `data` is None, torch's own generator for that device is used.
+    """
 
     plan: random.Random
-    data: torch.Generator
+    data: torch.Generator | None
     dtype: torch.dtype
     shape: Shape
     # Each of these is drawn where it is None.
@@ -32,6 +36,10 @@ class Draw:
     crowd: int = 1
     # The call is to be differentiated, so it must be one that PyTorch's backward pass takes.
     differentiable: bool = False
+    # The call is to be timed, so its values are finite and of ordinary size, and its layouts common ones.
+    typical: bool = False
+    # An indexed tensor is this many times shorter along `axis` than `shape`, as nodes are fewer than edges.
+    fan_in: int = 1
 
     @classmethod
     def seeded(cls, seed: str, dtype: torch.dtype, shape: Shape, **fixed: Any) -> "Draw":
@@ -59,9 +67,15 @@ class Draw:
         return torch.rand(tuple(shape), generator=self.data) < probability
 
     def values(self, shape: Sequence[int]) -> torch.Tensor:
-        """Values from the dtype's whole range, the special ones among them."""
+        """Values from the dtype's whole range, the special ones among them, unless the call is `typical`."""
         if self.dtype == torch.bool:
             return self.mask(shape, 0.5)
+        if self.typical:
+            inexact = self.dtype.is_floating_point or self.dtype.is_complex
+            plain = (
+                torch.randn(tuple(shape), generator=self.data) if inexact else self.integers(1, 100, shape)
+            )
+            return plain.to(self.dtype)
         if self.dtype.is_complex:
             parts = self._floats((*shape, 2), self.dtype.to_real())
             return torch.view_as_complex(parts.contiguous())
@@ -75,10 +89,15 @@ class Draw:
         return self._sprinkle(self._normal(shape) * 30, special, 0.05).to(dtype)
 
     def terms(self, shape: Sequence[int], reduction: str) -> torch.Tensor:
-        """Values whose reduction, in float32 or wider, does not depend on their order, but for a `hazard`."""
+        """Values whose reduction, in float32 or wider, does not depend on their order, but for a `hazard`.
+
+        Those of a `typical` call are rounded as any program's are.
+        """
         if self.dtype == torch.bool or reduction in ("amax", "amin", "assign"):
             return self.values(shape)
         floating = self.dtype.is_floating_point
+        if self.typical:
+            return 1 + self.values(shape) / 512 if floating and reduction == "prod" else self.values(shape)
         if floating and self.hazard:
             return (self._hard_factors if reduction == "prod" else self._hard_terms)(shape).to(self.dtype)
         if reduction == "prod":
@@ -113,6 +132,8 @@ class Draw:
         """Values that are nearly all true, or all false, so that about half the groups hold an exception."""
         group = math.prod(shape[dim] for dim in dims) if shape else 1
         true = self.mask(shape, 0.6 / max(group, 1)) ^ usual
+        if self.typical:
+            return true.to(self.dtype)
         zeros = torch.zeros(tuple(shape))
         if self.dtype.is_floating_point or self.dtype.is_complex:
             zeros = self._sprinkle(zeros, (-0.0,), 0.5)
@@ -139,7 +160,10 @@ class Draw:
         self, values: torch.Tensor, *, written: bool = False, keep: int | None = None
     ) -> torch.Tensor:
         """`values` in the layout. Broadcasting spares the axis `keep`, and any tensor that is written."""
-        layout = self.layout or self.plan.choice(("contiguous", "contiguous", *LAYOUTS))
+        layouts = _TYPICAL_LAYOUTS if self.typical else ("contiguous", "contiguous", *LAYOUTS)
+        layout = self.layout or self.plan.choice(layouts)
+        if self.typical and layout == "contiguous":
+            return values.contiguous()
         shape, rank = values.shape, values.dim()
         if layout == "broadcast" and not written and values.numel() and rank:
             axes = [axis for axis in range(rank) if keep is None or axis != keep % rank]
@@ -155,13 +179,29 @@ class Draw:
         strides, extent = [0] * rank, 2 if layout == "stepped" else 1
         for axis in reversed(order):
             strides[axis] = extent
-            extent *= max(shape[axis], 1) + (
-                self.plan.choice((1, 3, 16)) if layout == "sliced" and axis else 0
-            )
+            # Padding several short axes of a large tensor would multiply its memory.
+            padded = layout == "sliced" and axis and (axis == rank - 1 or not self.typical)
+            extent *= max(shape[axis], 1) + (self.plan.choice((1, 3, 16)) if padded else 0)
         offset = {"offset": self.plan.choice((1, 3)), "sliced": self.plan.choice((0, 2, 16))}.get(layout, 0)
         # The memory around the view is non-zero, so that a stray read or write shows.
-        memory = torch.full((offset + extent + offset,), 77).to(values.dtype)
+        memory = torch.full((offset + extent + offset,), 77, dtype=torch.uint8).to(values.dtype)
         return memory.as_strided(shape, strides, offset).copy_(values)
+
+
+class FirstChoices(random.Random):
+    """As `Draw.plan`, it gives an operator's plainest form: each first option, and no `Draw.chance`."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    # Without this, `randrange` would draw from `random` until it got a smaller number.
+    getrandbits = random.Random.getrandbits
+
+    def random(self) -> float:
+        return math.nextafter(1, 0)
+
+    def choice(self, seq: Any) -> Any:
+        return seq[0]
 
 
 def generator(seed: str) -> torch.Generator:

@@ -12,13 +12,25 @@ def tensor(d: Draw) -> torch.Tensor:
     return d.lay_out(d.values(d.shape))
 
 
+def table(d: Draw) -> torch.Tensor:
+    """What an index reads from."""
+    return d.lay_out(d.values(_indexed_shape(d)))
+
+
+def _indexed_shape(d: Draw) -> Shape:
+    # Plain writes need a place for each index.
+    if d.fan_in == 1 or d.axis is None or d.reduction == "assign":
+        return d.shape
+    return resized(d.shape, d.axis, -(-d.shape[d.axis] // d.fan_in))
+
+
 def _extent(d: Draw, dim: int) -> int:
-    return d.shape[dim] if d.shape else 1
+    return _indexed_shape(d)[dim] if d.shape else 1
 
 
 def _count(d: Draw, dim: int) -> int:
     """How many indices to use along `dim`. Plain writes go to distinct places, as their order is free."""
-    extent = _extent(d, dim)
+    extent = d.shape[dim] if d.shape else 1
     if not d.shape or not extent:
         return extent
     if d.reduction == "assign":
@@ -29,12 +41,17 @@ def _count(d: Draw, dim: int) -> int:
 def vector_index(d: Draw, dim: int, *, dtype: torch.dtype | None = None, wrap: bool = False) -> torch.Tensor:
     extent = _extent(d, dim)
     index = d.positions((_count(d, dim),), extent, 0 if d.reduction == "assign" else None)
-    if wrap:
+    if wrap and not d.typical:
         index = index - extent * d.mask(index.shape, 0.3)
     return d.lay_out(index.to(dtype or d.index_dtype()), keep=0)
 
 
 def full_index(d: Draw, dim: int) -> torch.Tensor:
+    if d.typical and dim % len(d.shape) < len(d.shape) - 1 and not d.chance():
+        # Graph libraries expand one vector over whole rows.
+        index = vector_index(d, dim, dtype=torch.int64)
+        spread = index.view(resized([1] * len(d.shape), dim, len(index)))
+        return spread.expand(resized(d.shape, dim, len(index)))
     narrow = d.chance(0.3)
     shape = resized([size - (narrow and size > 1) for size in d.shape], dim, _count(d, dim))
     index = d.positions(shape, _extent(d, dim), dim if d.reduction == "assign" else None)
@@ -55,7 +72,7 @@ def terms(d: Draw, shape: Shape, *, written: bool = False) -> torch.Tensor:
 
 
 def target(d: Draw) -> torch.Tensor:
-    return terms(d, d.shape, written=True)
+    return terms(d, _indexed_shape(d), written=True)
 
 
 def scalar(d: Draw) -> Any:

@@ -49,7 +49,10 @@ class Recorder:
 
     def __init__(self, path: Path) -> None:
         require_writable(path)
-        _stored(path)
+        with locked(path):
+            # A program that makes no call worth tuning still leaves a file that loads.
+            if not _stored(path):
+                update_versioned(path, FORMAT, VERSION, {"calls": []})
         self._path = path
         self._seen: set[str] = set()
         self._kinds: Counter[tuple[str | None, ...]] = Counter()
@@ -93,15 +96,21 @@ def _stored(path: Path) -> list[Any]:
 
 
 def load(path: Path) -> list[RecordedCall]:
-    return read_versioned(path, FORMAT, VERSION, lambda data: [_call(**entry) for entry in data["calls"]])
+    """The calls in `path`, less those of operators that are not installed, which one warning names."""
+
+    def parse(data: dict[str, Any]) -> list[RecordedCall]:
+        if missing := {entry["overload"] for entry in data["calls"]}.difference(plugins().overloads):
+            names = ", ".join(sorted(map(repr, missing)))
+            message = f"{path} has calls of operators that are not installed: {names}; gems uses the rest"
+            warnings.warn(message, GemsWarning, stacklevel=1)
+        return [_call(**entry) for entry in data["calls"] if entry["overload"] not in missing]
+
+    return read_versioned(path, FORMAT, VERSION, parse)
 
 
 def _call(overload: str, args: list[Any], kwargs: dict[str, Any], deterministic: bool) -> RecordedCall:
-    known = plugins().overloads.get(overload)
-    if known is None:
-        raise ValueError(f"this gems has no operator {overload!r}")
     named = {name: _decode(value) for name, value in dict(kwargs).items()}
-    return RecordedCall(known, _decode(list(args)), named, bool(deterministic))
+    return RecordedCall(plugins().overloads[overload], _decode(list(args)), named, bool(deterministic))
 
 
 def _encode(value: Any) -> Any:

@@ -14,15 +14,17 @@ from gems_core.backends.target import Target
 from gems_core.bench import workloads
 from gems_core.bench.measure import describe
 from gems_core.bench.timing import Device
+from gems_core.dispatch.gate import unavailable_reason
 from gems_core.errors import BackendError, ConfigError
 from gems_core.files import make_private_folder, require_writable
+from gems_core.plugin.operands import Unsupported
 from gems_core.tuning import recorded, samples, thresholds, warming
 from gems_core.tuning.groups import Group, sort_into
 from gems_core.tuning.search import Finding, Search
 from gems_core.tuning.thresholds import Threshold
 from gems_core.tuning.trials import Case, Trial
 
-SETS = ("core", "family", "odd")
+SETS = ("core", "family", "odd", "others")
 SIMULATED_ELEMENTS = 2**20
 
 
@@ -49,17 +51,25 @@ def choose_cases(
     if calls:
         records = enumerate(recorded.load(calls), start=1)
         cases = [Case.of_record(f"{call.overload.operator.name}/{n}", target, call) for n, call in records]
+        if not cases:
+            raise ConfigError(f"{calls} holds no call that can be tuned; try recording with --routing always")
         where = str(calls)
     elif target.simulated:
-        cases = [Case.of_workload(*sample) for sample in samples.SMALL.items()]
-        where = ", ".join(samples.SMALL)
+        cases = samples.small_cases(target.device_type)
+        where = ", ".join(case.name for case in cases)
     else:
         workloads.require_known("set to tune on", sets, [*SETS, "all"])
         chosen = SETS if not sets or "all" in sets else dict.fromkeys(sets)
-        cases = [Case.of_workload(*workload) for key in chosen for workload in workloads.SETS[key].items()]
+        cases = [case for key in chosen for case in _cases_of(key, target)]
         where = f"{', '.join(chosen)}; `gems bench --list` names them"
     names = workloads.matching([case.name for case in cases], patterns, where)
     return [case for case in cases if case.name in names]
+
+
+def _cases_of(key: str, target: Target) -> list[Case]:
+    if key == "others":
+        return samples.cases_without_workloads(target.device_type)
+    return [Case.of_workload(*workload) for workload in workloads.SETS[key].items()]
 
 
 def destination(target: Target, output: Path | None) -> Path:
@@ -95,10 +105,7 @@ class Tuner:
     def search(self, cases: Sequence[Case], workers: int) -> None:
         groups = self._groups(cases)
         if self._device and workers > 1:
-            with self._attempt("compiling ahead"):
-                jobs = warming.jobs_for(groups)
-                self._say(f"compiling {len(jobs)} kernel variants ahead")
-                self._say(f"{warming.warm(jobs, workers, self._share(2))} were compiled by other processes")
+            self._compile_ahead(groups, workers)
         for done, group in enumerate(groups):
             if self._late(group.size_class):
                 continue
@@ -106,8 +113,13 @@ class Tuner:
                 finding = self._search(group, self._share(len(groups) - done))
                 self._say(f"[{done + 1}/{len(groups)}] {summary(finding)}")
 
-    def measure_thresholds(self, operators: Sequence[str]) -> None:
+    def measure_thresholds(self, operators: Sequence[str], workers: int) -> None:
         assert self._device is not None
+        if workers > 1:
+            cases = [case for operator in operators for case in thresholds.cases(operator)]
+            self._compile_ahead(self._groups(cases, reports=False), workers, defaults_only=True)
+        if reason := unavailable_reason(self._target):
+            self._say(f"the thresholds will suit only programs that run without the gate, since {reason}")
         table = self._target.table(self._target.hardware())
         for done, operator in enumerate(operators, start=1):
             if self._late(f"the threshold of {operator}"):
@@ -115,23 +127,25 @@ class Tuner:
             with self._attempt(f"the threshold of {operator}"):
                 found = thresholds.measure(operator, self._target, table, self._device)
                 self.outcome.thresholds.append(found)
-                size = found.stock_wins_below
-                if size is not None:
-                    self._store(Table(stock_wins_below={operator: size}))
-                verdict = "at every size tried, so nothing is stored" if size is None else f"below {size}"
-                self._say(f"[{done}/{len(operators)}] {operator}: stock wins {verdict}")
+                if found.stock_wins_below is not None:
+                    self._store(Table(stock_wins_below={operator: found.stock_wins_below}))
+                self._say(f"[{done}/{len(operators)}] {thresholds.summary(found)}")
 
-    def _groups(self, cases: Sequence[Case]) -> list[Group]:
+    def _compile_ahead(self, groups: Sequence[Group], workers: int, defaults_only: bool = False) -> None:
+        with self._attempt("compiling ahead"):
+            jobs = warming.jobs_for(groups, defaults_only)
+            self._say(f"compiling {len(jobs)} kernel variants ahead")
+            self._say(f"{warming.warm(jobs, workers, self._share(2))} were compiled by other processes")
+
+    def _groups(self, cases: Sequence[Case], reports: bool = True) -> list[Group]:
+        """Unless it `reports`, a case that fails is left for whoever runs it later to report."""
         groups: dict[tuple[str, str], Group] = {}
         for case in cases:
-            with self._attempt(case.name):
+            with self._attempt(case.name) if reports else contextlib.suppress(Exception):
                 trial = Trial(case, self._target)
                 if self._target.simulated and trial.elements > SIMULATED_ELEMENTS:
-                    self.outcome.skipped.append(
-                        f"{case.name}: over {SIMULATED_ELEMENTS} elements to simulate"
-                    )
-                else:
-                    sort_into(groups, trial, self._target)
+                    raise Unsupported(f"over {SIMULATED_ELEMENTS} elements to simulate")
+                sort_into(groups, trial, self._target)
                 del trial
         return list(groups.values())
 
@@ -174,6 +188,8 @@ class Tuner:
             yield
         except (ConfigError, BackendError):
             raise
+        except Unsupported as reason:
+            self.outcome.skipped.append(f"{what}: {reason}")
         except Exception as error:
             if self._device and self._device.is_lost():
                 raise BackendError(f"{what} left the device unusable: {describe(error)}") from error

@@ -1,64 +1,67 @@
-"""Calls of every operator at any size: the rungs of a ladder, and workloads that a simulator can finish."""
+"""The calls that the tuner makes of an operator from its declaration alone."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from gems_core.bench import calls
-from gems_core.bench.calls import BenchCall, rare, unary, uniform, values
+from gems_core.backends.discovery import plugins
+from gems_core.bench import random_calls, sets
+from gems_core.bench.drawn import call_of, drawn_operators, typical_call
+from gems_core.planning.calls import Call
+from gems_core.plugin import Draw, Operator
+from gems_core.samples.draw import FirstChoices, samples_of
+from gems_core.tuning.trials import Case
 
 ROW = 128
+AXES = (0, 1)
+# One for each band of size that a class can name.
+TUNED_SIZES = (2**16, 2**20, 2**24)
+_FAN_IN = 4
 _SIMULATED_ROWS = 12
+_SIMULATED_RANDOM_ELEMENTS = (2**9, 2**11)
 
 
-def _graph(how: str, rows: int) -> BenchCall:
-    return calls.graph(how, torch.float32, ROW, "uniform", nodes=rows // 4, edges=rows)
+def sample_by_size(operator: str, axis: int, rows: int) -> Call:
+    """The operator's plainest call along `axis`, on so many contiguous float32 rows of `ROW` elements."""
+    draw = Draw(FirstChoices(), None, torch.float32, (rows, ROW), "contiguous", axis, fan_in=_FAN_IN)
+    return typical_call(drawn_operators()[operator][0], draw)
 
 
-def _assigning(fn: Callable[..., torch.Tensor], rows: int) -> BenchCall:
-    x, index, source = values(2 * rows, ROW), torch.randperm(2 * rows)[:rows], values(rows, ROW)
-    return BenchCall(fn, (x, index, source), calls.size(index, source, source), x.clone())
+def cases_by_size(operator: str, rows: int, label: str | None = None) -> list[Case]:
+    name = f"{operator}/{label or f'{rows}x{ROW}'}"
+    return [Case(f"{name}_dim{axis}", partial(sample_by_size, operator, axis, rows)) for axis in AXES]
 
 
-# Each takes a number of rows, and moves `ROW` times as many elements.
-LADDERS: dict[str, Callable[[int], BenchCall]] = {
-    "expand_copy": lambda n: calls.expand_copy(values(n // 4, 1, ROW), n // 4, 4, ROW),
-    "roll": lambda n: unary(lambda x: x.roll(3, 1), values(n, ROW)),
-    "flip": lambda n: unary(lambda x: x.flip(1), values(n, ROW)),
-    "repeat": lambda n: unary(lambda x: x.repeat(4, 1), values(n // 4, ROW)),
-    "masked_fill": lambda n: calls.masked_fill(values(n, ROW), rare(n, ROW, rate=0.5)),
-    "gather": lambda n: calls.gather(values(n, ROW), 1, uniform(ROW, n, ROW)),
-    "index_select": lambda n: calls.index_select(values(n, ROW), 0, uniform(n, n)),
-    "index": lambda n: calls.rows(values(n, ROW), uniform(n, n)),
-    "any": lambda n: unary(lambda x: x.any(-1), rare(n, ROW, rate=0.005)),
-    "all": lambda n: unary(lambda x: x.all(-1), ~rare(n, ROW, rate=0.005)),
-    "index_reduce": partial(_graph, "amax"),
-    "index_add": partial(_graph, "add"),
-    "index_copy": partial(_assigning, lambda x, i, s: x.index_copy_(0, i, s)),
-    "index_fill": partial(_assigning, lambda x, i, s: x.index_fill_(0, i, 2.0)),
-    "scatter": lambda n: calls.unsort(values(n, ROW)),
-    "scatter_add": partial(_graph, "scatter_add"),
-    "scatter_reduce": partial(_graph, "scatter_amax"),
-    "index_put": partial(_assigning, lambda x, i, s: x.index_put_((i,), s)),
-}
+def small_cases(device: str) -> list[Case]:
+    """Calls of every operator that a simulator can finish."""
+    cases = []
+    for operator, declarations in drawn_operators().items():
+        cases += cases_by_size(operator, _SIMULATED_ROWS, "small")
+        cases.append(Case.of_workload(*random_calls.workload(declarations, 0, _SIMULATED_RANDOM_ELEMENTS)))
+    return cases + _listed_cases(device)
 
-SMALL: dict[str, Callable[[], BenchCall]] = {
-    **{f"{name}/small": partial(make, _SIMULATED_ROWS) for name, make in LADDERS.items()},
-    "expand_copy/transposed_f16": lambda: calls.expand_copy(
-        values(70, 37, dtype=torch.float16).t(), 2, 37, 70
-    ),
-    "gather/middle_dim_f16": lambda: calls.gather(
-        values(2, 9, 40, dtype=torch.float16), 1, uniform(9, 2, 11, 40)
-    ),
-    "any/columns_f32": lambda: unary(lambda x: x.any(0), rare(45, 67, dtype=torch.float32, rate=0.01)),
-    "index_reduce/mean_bf16": lambda: calls.graph("mean", torch.bfloat16, 5, nodes=7, edges=50),
-    "scatter_add/last_dim_f16": lambda: calls.scatter_add(
-        values(20, 9, dtype=torch.float16),
-        1,
-        uniform(9, 21).expand(20, 21),
-        values(20, 21, dtype=torch.float16),
-    ),
-}
+
+def cases_without_workloads(device: str) -> list[Case]:
+    """Calls of the operators that the benchmark's named workloads leave out, such as a plugin's."""
+    covered = {name.partition("/")[0] for name in (*sets.CORE, *sets.FAMILY, *sets.ODD)}
+    others = [operator for operator in drawn_operators() if operator not in covered]
+    cases = [case for each in others for size in TUNED_SIZES for case in cases_by_size(each, size // ROW)]
+    return cases + _listed_cases(device)
+
+
+def _listed_cases(device: str) -> list[Case]:
+    """From the `samples` of each declaration that has no `draw`, if its problem can have a table's entry."""
+    return [
+        Case(f"{name}/sample{number}", partial(_listed_call, operator, device, number))
+        for name, declarations in plugins().operators.items()
+        for operator in declarations
+        if operator.samples and not operator.draw and hasattr(operator.problem, "size_class")
+        for number in range(len(samples_of(operator.samples, "cpu", torch.float32)))
+    ]
+
+
+def _listed_call(operator: Operator, device: str, number: int) -> Call:
+    assert operator.samples is not None
+    return call_of(operator, (tuple(samples_of(operator.samples, device, torch.float32)[number]), {}))

@@ -1,76 +1,166 @@
-"""Measuring the size under which stock PyTorch serves an operator sooner, host time included."""
+"""Measuring the size under which stock PyTorch serves an operator sooner, as a program meets it.
+
+Calls go through the overrides and the gate, and no timed call has a shape that gems has seen before.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from random import Random
 
+import torch
+
+from gems_core.backends.discovery import plugins
 from gems_core.backends.tables import Table
 from gems_core.backends.target import Target
 from gems_core.bench import workloads
+from gems_core.bench.drawn import bench_call
 from gems_core.bench.oracle import Oracle
-from gems_core.bench.timing import Device
+from gems_core.bench.timing import Comparison, Device
 from gems_core.dispatch import overrides
 from gems_core.dispatch.router import Router
-from gems_core.operators.registry import Overload
+from gems_core.errors import FallbackError
+from gems_core.planning.calls import Call
 from gems_core.planning.lowering import described, size_of
-from gems_core.tuning.samples import LADDERS, ROW
-from gems_core.tuning.search import NOISE
-from gems_core.tuning.trials import captured, router_for
+from gems_core.planning.routes import Declined
+from gems_core.planning.stock import unobserved
+from gems_core.tuning import samples
+from gems_core.tuning.trials import Case, router_for
 
-SIZES = tuple(2**power for power in range(12, 27))
-# Interleaved rounds, and the seconds that each aims to last.
-ROUNDS = (5, 0.003)
+SIZES = tuple(2**power for power in range(14, 25, 2))
+"""Each stands for the calls from that many elements up to twice as many. The size after the last
+of these at which stock wins is timed too."""
+WARM_UP_CALLS = 12
+ROUNDS = 7
+ROUND_CALLS = 16
+# Large calls need fewer to a round, and would otherwise fill the device's memory.
+_ROUND_ELEMENTS = 2**24
+# Handing a call on to stock costs nearly this much, so within it there is nothing to gain.
+_LEVEL = 1.05
 
 
 @dataclass
-class Rung:
+class Timing:
     size: int
+    """Of the smallest call that it stands for, as the operator measures it."""
+    axis: int
     stock_us: float
     gems_us: float
 
     @property
-    def holds(self) -> bool:
-        return self.gems_us <= self.stock_us * NOISE
+    def keeps_up(self) -> bool:
+        return self.gems_us <= self.stock_us * _LEVEL
 
 
 @dataclass
 class Threshold:
     operator: str
     stock_wins_below: int | None = None
-    """None if the kernels never drew level. One layout is too little to give up the operator on."""
-    rungs: list[Rung] = field(default_factory=list)
+    """None if stock won at the largest size too. Two layouts are too few to give up the operator on."""
+    timings: list[Timing] = field(default_factory=list)
+
+
+def cases(operator: str) -> list[Case]:
+    """Calls that need the kernels that `measure` will."""
+    ends = (rows for size in SIZES for rows in (size // samples.ROW, 2 * size // samples.ROW - 1))
+    return [case for rows in ends for case in samples.cases_by_size(operator, rows)]
 
 
 def measure(operator: str, target: Target, table: Table, device: Device) -> Threshold:
-    """Climb until the kernels keep up with stock on two rungs in a row."""
-    found = Threshold(operator)
-    # Both go through the override, as a program's call does on either side of the threshold.
-    passing = router_for(target, replace(table, stock_wins_below={operator: 2**63}), "fastest")
-    serving = router_for(target, table)
-    for size in SIZES:
-        call = workloads.seeded(partial(LADDERS[operator], size // ROW), target.device_type)
-        reached, oracle = captured(call), Oracle(call)
-        on_stock, on_gems = (partial(_installed, router, reached.overload) for router in (passing, serving))
+    """A draw at a small size does not end the search, since a planner may use more launches as calls grow."""
+    table, timings = replace(table, stock_wins_below={operator: 0}), []
+
+    def keeps_up(size: int) -> bool:
+        found = []
+        for axis in samples.AXES:
+            timing = _time(operator, axis, size, target, table, device)
+            if timing and not timing.keeps_up:  # A busy host can cause one loss, so it must repeat.
+                timing = _time(operator, axis, size, target, table, device)
+            found += [timing] if timing else []
+        timings.extend(found)
+        return all(timing.keeps_up for timing in found)
+
+    if losing := [size for size in SIZES[:-1] if not keeps_up(size)]:
+        keeps_up(2 * losing[-1])
+    keeps_up(SIZES[-1])
+    timings.sort(key=lambda timing: (timing.axis, timing.size))
+    lost = max((timing.size for timing in timings if not timing.keeps_up), default=-1)
+    return Threshold(operator, min((t.size for t in timings if t.size > lost), default=None), timings)
+
+
+def summary(found: Threshold) -> str:
+    if not found.timings:
+        return f"{found.operator}: no kernel takes its sample calls, so nothing is stored"
+    size = found.stock_wins_below
+    verdict = (
+        "stock wins at the largest size, so nothing is stored" if size is None else f"served from {size}"
+    )
+    lines = [f"{found.operator}: {verdict}"]
+    for axis, timings in itertools.groupby(found.timings, lambda timing: timing.axis):
+        speedups = (f"{timing.size}: {timing.stock_us / timing.gems_us:.2f}x" for timing in timings)
+        lines.append(f"  dim {axis}  {'  '.join(speedups)}")
+    return "\n".join(lines)
+
+
+def _time(operator: str, axis: int, size: int, target: Target, table: Table, device: Device) -> Timing | None:
+    """None if the planners leave such calls to stock, whatever the threshold."""
+    rows, count = size // samples.ROW, min(max(_ROUND_ELEMENTS // size, 2), ROUND_CALLS)
+    unseen = iter(Random(size).sample(range(rows + 1, 2 * rows), WARM_UP_CALLS + ROUNDS * count + 1))
+    sample = partial(samples.sample_by_size, operator, axis)
+
+    def draw(calls: int) -> list[Call]:
+        with torch.device(device.type):
+            return [sample(next(unseen)) for _ in range(calls)]
+
+    smallest = workloads.seeded(partial(sample, rows), device.type).read(device.type)
+    router = router_for(target, table, "fastest", fallback="allow")
+    route = router.cache.find(smallest).route
+    if isinstance(route, Declined):
+        if route.failed_to_compile:
+            raise FallbackError(route.record.reason)
+        return None
+    checked = bench_call(*draw(1))
+    oracle = Oracle(checked)
+    with _installed(router, operator):
+        for _ in range(WARM_UP_CALLS):
+            _runner(draw(1))()
         oracle.prepare()
-        with on_gems():
-            result = call.run()
-        oracle.check(result)
-        times = device.interleave((on_stock, call.run), (on_gems, call.run), *ROUNDS)
-        measured = size_of(reached.overload, described(reached.read(target.device_type))) or size
-        found.rungs.append(Rung(measured, times.stock_us, times.us))
-        last = found.rungs[-2:]
-        if len(last) == 2 and all(rung.holds for rung in last):
-            found.stock_wins_below = 0 if len(found.rungs) == 2 else last[0].size
-            break
-    return found
+        oracle.check(checked.run())
+        times = Comparison.of([_round(_runner(draw(count)), device, bool(n % 2)) for n in range(ROUNDS)])
+    measured = size_of(smallest.overload, described(smallest)) or size
+    return Timing(measured, axis, times.stock_us / count, times.us / count)
+
+
+def _round(run: Callable[[], None], device: Device, stock_first: bool) -> tuple[float, float]:
+    """Stock's time and gems'. Stock is reached past the router, since changing that would empty the gate."""
+
+    def on_stock() -> float:
+        with unobserved():
+            return device.wall_s(run)[1] * 1e6
+
+    on_stock()  # The allocator pays for the new sizes here.
+    stock_us = on_stock() if stock_first else None
+    gems_us = device.wall_s(run)[1] * 1e6
+    return stock_us or on_stock(), gems_us
+
+
+def _runner(calls: Sequence[Call]) -> Callable[[], None]:
+    bound = [partial(call.overload.function, *call.args, **call.kwargs) for call in calls]
+
+    def run() -> None:
+        for call in bound:
+            call()
+
+    return run
 
 
 @contextlib.contextmanager
-def _installed(router: Router, overload: Overload) -> Iterator[None]:
-    overrides.install(router, [overload])
+def _installed(router: Router, operator: str) -> Iterator[None]:
+    overrides.install(router, (o for o in plugins().overloads.values() if o.operator.name == operator))
     try:
         yield
     finally:

@@ -16,6 +16,7 @@ from gems_core.backends.tables import Table
 from gems_core.backends.target import Target
 from gems_core.bench import workloads
 from gems_core.bench.calls import BenchCall
+from gems_core.bench.drawn import with_tensors
 from gems_core.bench.oracle import POISON, Oracle
 from gems_core.direct.intercept import capture
 from gems_core.dispatch.router import Router
@@ -29,8 +30,8 @@ from gems_core.tuning.recorded import RecordedCall
 from gems_core.tuning.synthesis import synthesise
 
 
-def router_for(target: Target, table: Table, routing: str = "always") -> Router:
-    policy = Policy(frozenset(), "error", routing=None, verify=0.0, check_indices=None, gated=gate_allowed())
+def router_for(target: Target, table: Table, routing: str = "always", fallback: str = "error") -> Router:
+    policy = Policy(frozenset(), fallback, routing=None, verify=0.0, check_indices=None, gated=gate_allowed())
     return Router(replace(target, trial_table=table), policy, routing)
 
 
@@ -91,7 +92,7 @@ class Trial:
         recorded = RecordedCall.of(self.call)
         return Trial(Case.of_record(self.case.name, self._target, recorded, skewed=True), self._target)
 
-    def checked(self, table: Table) -> Callable[[], Tensor]:
+    def checked(self, table: Table) -> Callable[[], Any]:
         """What runs the call under `table`. Raises unless kernels served it and their result is right."""
         call, router = self.call, router_for(self._target, table)
         with self.scope():
@@ -100,8 +101,8 @@ class Trial:
                 raise FallbackError(route.record.reason)
             oracle = self.oracle
             self.stock.reset()
-            if "out" in call.kwargs:
-                call.kwargs["out"].fill_(1)  # It may hold an earlier right result.
+            for out in tensors_of([], _outs(call)):
+                out.fill_(1)  # It may hold an earlier right result.
             with _PoisonNewMemory():
                 result = router.serve(call)
             oracle.check(result)
@@ -112,10 +113,12 @@ class Trial:
         return Oracle(self.stock)
 
 
-def _on_stock(call: Call, *tensors: Tensor) -> Tensor:
-    remaining = iter(tensors)
-    args, kwargs = map_tensors(lambda _: next(remaining), call.args, call.kwargs)
-    if "out" in kwargs:  # The expected result must not be where the kernels write theirs.
-        out = kwargs["out"]
-        kwargs["out"] = out.new_empty_strided(call.kwargs["out"].shape, call.kwargs["out"].stride())
-    return call_stock(call.overload, args, kwargs)
+def _outs(call: Call) -> dict[str, Any]:
+    return {p.name: call.kwargs[p.name] for p in call.overload.schema.parameters if p.is_out}
+
+
+def _on_stock(call: Call, *tensors: Tensor) -> Any:
+    given = with_tensors(call, tensors)
+    # The expected result must not be where the kernels write theirs.
+    _, outs = map_tensors(lambda out: out.new_empty_strided(out.shape, out.stride()), [], _outs(given))
+    return call_stock(call.overload, given.args, {**given.kwargs, **outs})

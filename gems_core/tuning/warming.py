@@ -31,20 +31,20 @@ class Job:
     step: int
 
 
-def jobs_for(groups: Iterable[Group]) -> list[Job]:
-    """The distinct variants that the first round of each search compiles."""
+def jobs_for(groups: Iterable[Group], defaults_only: bool = False) -> list[Job]:
+    """The distinct variants that the first round of each search compiles, or just the planners' defaults."""
     from gems_core.runtime import offline  # Imports Triton.
 
-    planned = [each for group in groups for each in _planned(group)]
+    planned = [each for group in groups for each in _planned(group, defaults_only)]
     distinct = {id(step) for *_, step in offline.variants((plan, job.operands) for job, plan in planned)}
     return [job for job, plan in planned if id(plan.steps[0]) in distinct]
 
 
-def _planned(group: Group) -> Iterator[tuple[Job, Plan]]:
+def _planned(group: Group, defaults_only: bool) -> Iterator[tuple[Job, Plan]]:
     # The search meets a planner's exception again, and reports it.
     with contextlib.suppress(Exception):
-        for kernel in group.kernels():
-            for config in neighbours(group.start(kernel), group.space(kernel)):
+        for kernel in [group.default] if defaults_only else group.kernels():
+            for config in neighbours(group.start(kernel), {} if defaults_only else group.space(kernel)):
                 for member, plan in zip(group.members, group.plans(kernel, config), strict=False):
                     job = (group.target.backend.name, kernel.name, member.problem, config, member.operands)
                     for position, step in enumerate(plan.steps):

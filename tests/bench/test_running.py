@@ -7,7 +7,8 @@ import torch
 
 import gems_core as gems
 from gems_core import runtime
-from gems_core.bench import calls, peers, runner, workloads
+from gems_core.bench import calls, peers, random_calls, runner, workloads
+from gems_core.bench.drawn import drawn_operators
 from gems_core.bench.measure import measure
 from gems_core.bench.models import Step
 from gems_core.bench.report import load
@@ -84,7 +85,7 @@ def test_a_sweep_counts_its_own_variants_even_if_compiled_before(bench_machine, 
 
 def test_wrong_results_and_errors_are_reported_and_cost_one_row(bench_machine, gems_bench):
     core = workloads.SETS["core"]
-    core["roll/small"] = lambda: calls.unary(torch.rand_like, calls.values(4))
+    core["roll/small"] = lambda: calls.unary(lambda x: x.roll(1) + torch.rand(4), calls.values(4))
     core["index_reduce/small"] = lambda: 1 / 0
     result = gems_bench("--set", "core", "--peers", "none", "--json")
     wrong, fine, broken = (row["results"]["gems"] for row in rows_of(result).values())
@@ -145,6 +146,22 @@ def test_peers_run_last_and_only_where_they_apply():
         ("model/gat_train", "profiler"),
         ("roll/tiny", "torch.compile"),
     ]
+
+
+def test_flag_gems_is_asked_for_each_form_of_each_operator_and_no_other():
+    names = set(peers.flag_gems_functions())
+    assert names >= {"all_dims", "gather_backward", "index_add_", "_index_put_impl_", "scatter_reduce"}
+    assert not names & {"add", "mm", "cat"}
+
+
+def test_random_calls_are_checked_and_timed(bench_machine, gems_bench):
+    for declarations in drawn_operators().values():
+        name, make = random_calls.workload(declarations, 1, (2**6, 2**8))
+        workloads.SETS.setdefault("random", {})[name] = make
+    result = gems_bench("--set", "random", "--peers", "none", "--json")
+    rows = rows_of(result).values()
+    assert result.exit_code == 0 and len(rows) == len(drawn_operators()), result.output
+    assert all(row["kernels"] and row["results"]["gems"]["us"] for row in rows)
 
 
 def test_a_missing_peer_is_skipped_unless_named(monkeypatch):

@@ -1,6 +1,10 @@
+import importlib
+from pathlib import Path
+
 import pytest
 import torch
 
+from gems_core.backends.discovery import plugins
 from gems_core.bench import workloads
 from gems_core.bench.oracle import Oracle
 from gems_core.bench.workloads import SETS, build, select
@@ -44,8 +48,27 @@ def test_every_random_call_is_valid_and_the_same_each_time():
     for name in SETS["random"]:
         call, again = build(name, "meta"), build(name, "meta")
         assert (call.run() is call.args[0]) == (call.initial is not None), name
+        assert all(x.is_meta for x in call.args), name
         assert 4e6 < call.floor_bytes < 2e9, name
         assert [(x.shape, x.stride()) for x in call.args] == [(x.shape, x.stride()) for x in again.args]
+
+
+def test_an_added_operator_gets_random_calls_and_changes_no_others(monkeypatch):
+    def layouts():
+        return {
+            name: [(x.shape, x.stride()) for x in build(name, "meta").args]
+            for name in select([], ["/random3_"])
+        }
+
+    before = layouts()
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "plugin")
+    try:
+        plugins().add(importlib.import_module("wide_plugin"), "wide", "gems-wide", "1.0")
+        after = layouts()
+    finally:
+        plugins.cache_clear()
+    assert [name.partition("/")[0] for name in after.keys() - before] == ["cat"]
+    assert after.items() >= before.items()
 
 
 @pytest.mark.parametrize("name", SETS["large"])

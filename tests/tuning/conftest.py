@@ -1,5 +1,6 @@
 """A tunable plugin on the benchmark's make-believe accelerator, whose launches cost what a test says."""
 
+import importlib
 import json
 import os
 import runpy
@@ -134,6 +135,18 @@ def acme(monkeypatch, tmp_path):
     discovery.plugins().add(plugin, "acme", "gems-acme", "1.2")
     yield plugin
     discovery.plugins.cache_clear()
+
+
+@pytest.fixture
+def wide_plugin(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "plugin")
+    return importlib.import_module("wide_plugin")
+
+
+@pytest.fixture
+def wide(acme, wide_plugin):
+    """Installs a plugin whose `cat` has a `draw` and lowers to Copy."""
+    discovery.plugins().add(wide_plugin, "wide", "gems-wide", "1.0")
 
 
 @pytest.fixture

@@ -1,15 +1,23 @@
+import json
+import runpy
+import shutil
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import gems_core as gems
+from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve
 from gems_core.errors import ConfigError, GemsWarning
-from gems_core.planning import kernels as planning
+from gems_core.planning.lowering import watchers
 from gems_core.tuning import recorded, runner
 from gems_core.tuning.trials import Case, Trial
+
+VERSION_1 = Path(__file__).with_name("calls_version_1.json")
 
 
 @pytest.fixture
@@ -20,13 +28,13 @@ def path(tmp_path):
 @pytest.fixture
 def record(path):
     def run(*functions):
-        planning.watchers.append(recorded.Recorder(path))
+        watchers.append(recorded.Recorder(path))
         try:
             with gems.use("interpreter", fallback="error"):
                 for function in functions:
                     function()
         finally:
-            planning.watchers.pop()
+            watchers.pop()
 
     return run
 
@@ -69,20 +77,20 @@ CALLS = [
 ]
 
 
-def test_recorded_calls_come_back_as_the_same_problems_and_check_out(record, path, gems_tune, monkeypatch):
+def test_recorded_calls_come_back_as_the_same_problems_and_check_out(record, path, gems_tune):
     problems = []
-
-    def watcher(lowered, args, kwargs):
-        problems.append([task.problem for task in lowered.lowering.tasks])
-
-    monkeypatch.setattr(planning, "watchers", [watcher])
-    record(*CALLS)
-    planning.watchers.clear()
+    watchers.append(
+        lambda call, lowered: problems.append([each.problem for each in lowered.lowering.problems])
+    )
+    try:
+        record(*CALLS)
+    finally:
+        watchers.pop()
     target, calls = resolve("interpreter"), recorded.load(path)
     assert len(calls) == len(CALLS)
     for call in calls:
-        tasks = Trial(Case.of_record("call", target, call), target).lowered.lowering.tasks
-        assert [task.problem for task in tasks] in problems or call.overload.operator.name == "masked_fill"
+        bound = Trial(Case.of_record("call", target, call), target).lowering.problems
+        assert [each.problem for each in bound] in problems or call.overload.operator.name == "masked_fill"
     outcome = gems_tune("--backend", "interpreter", "--calls", path)
     assert (outcome.failures, outcome.skipped) == ([], [])
     assert len({name for finding in outcome.classes for name in finding["calls"]}) == len(CALLS)
@@ -128,13 +136,60 @@ def test_another_file_is_not_replaced(record, path):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("aten::roll", "aten::gone"), ("float32", "nn"), ("[8, 5]", "[8, -5]"), ('"args"', '"other"')],
+    [("float32", "nn"), ('"alignment": 4', '"alignment": -4'), ('"args"', '"other"')],
 )
 def test_a_damaged_record_names_the_file(record, path, old, new):
     record(CALLS[0])
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(ConfigError, match=path.name):
         recorded.load(path)
+
+
+def test_a_file_of_version_1_is_read_whole_and_added_to(record, path, gems_tune):
+    stored = json.loads(VERSION_1.read_text())["calls"]
+    shutil.copy(VERSION_1, path)
+    record(lambda: ones(7, 3).flip(0))
+    assert json.loads(path.read_text())["calls"][:-1] == stored
+    outcome = gems_tune("--backend", "interpreter", "--calls", path)
+    assert (outcome.failures, outcome.skipped) == ([], [])
+    assert len({name for finding in outcome.classes for name in finding["calls"]}) == len(stored) + 1
+
+
+def test_calls_of_an_operator_that_is_not_installed_are_named_and_left_out(record, path):
+    record(*CALLS[:2])
+    path.write_text(path.read_text().replace("aten::roll", "aten::gone"))
+    with pytest.warns(GemsWarning, match="not installed: 'aten::gone'"):
+        assert [call.overload.operator.name for call in recorded.load(path)] == ["masked_fill"]
+
+
+def test_an_added_aten_operator_with_a_problem_of_its_own_leaves_a_file_that_loads(
+    acme, record, path, gems_tune, tmp_path
+):
+    source = runpy.run_path(Path(__file__).parents[1] / "plugin/test_growing.py")["TRIL"]
+    (module := tmp_path / "tril_plugin.py").write_text(
+        f"import torch\nfrom gems_core.plugin import *\n{source}"
+    )
+    plugins().add(SimpleNamespace(GEMS_API=">=1", **runpy.run_path(module)), "extra", "gems-extra", "1.0")
+    with gems.record() as log:
+        record(lambda: ones(3, 4).tril())
+    assert [call.kernel for call in log.calls] == ["extra.triangle"]
+    with pytest.raises(ConfigError, match="holds no call that can be tuned"):
+        gems_tune("--calls", path)
+    record(lambda: ones(3, 4).tril().flip(0))
+    assert [call.overload.name for call in recorded.load(path)] == ["flip"]
+
+
+def test_a_plugins_operator_is_recorded_and_tuned_if_it_lowers_to_the_cores_problems(
+    acme, wide, record, path, gems_tune
+):
+    def cat():
+        return torch.cat([ones(2, 9), ones(3, 9) * 2])
+
+    record(cat, lambda: ones(3, 5).max(1))
+    assert [call.overload.name for call in recorded.load(path)] == ["cat"]
+    acme.cost = lambda launch: 1000 / launch.unroll
+    assert gems_tune("--calls", path).status == 0
+    assert acme.settings_of(cat) == ("acme.copy", 1, 2)
 
 
 def test_from_a_programs_run_to_its_table(acme, gems_tune, path, tmp_path):

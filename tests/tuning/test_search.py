@@ -1,15 +1,17 @@
 import itertools
 import pickle
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gems_core.backends import tables
+from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve
 from gems_core.errors import BackendError, ConfigError
 from gems_core.operators.registry import built_in_names
-from gems_core.tuning import groups, runner, samples, search, thresholds, trials, warming
+from gems_core.plugin import Copy, Operator, hookimpl
+from gems_core.tuning import groups, runner, samples, search, trials, warming
 
 X = torch.arange(45.0).view(5, 9)
 
@@ -88,7 +90,7 @@ def test_a_lost_device_names_the_config_and_keeps_earlier_entries(acme, gems_tun
 
     acme.skips = skips
     with pytest.raises(BackendError, match=r"acme.scatter with \{'warps': 2\} left the device unusable"):
-        gems_tune("--no-thresholds")
+        gems_tune("--set", "core")
     assert [list(entries) for entries in tables.read(own_table, "Acme 100").configs.values()] == [
         ["acme.copy"]
     ]
@@ -107,7 +109,7 @@ def test_stock_keeps_a_class_that_it_wins_for_the_operator_measured(acme, gems_t
 def test_the_budget_ends_the_search(acme, gems_tune, monkeypatch):
     for module in (runner, search):
         monkeypatch.setattr(module, "monotonic", lambda: len(acme.launched))
-    outcome = gems_tune("--no-thresholds", "--budget", 2)
+    outcome = gems_tune("--no-thresholds", "--set", "core", "--budget", 2)
     assert [(finding["tried"], finding["finished"]) for finding in outcome.classes] == [(1, False)]
     assert "out of time" in outcome.skipped[0]
 
@@ -120,36 +122,6 @@ def test_output_takes_a_file_or_a_folder(acme, gems_tune, own_table, tmp_path):
     assert acme.settings_of(roll) == ("acme.copy", 1, 2)
     assert (tmp_path / "table.json").read_text() == (acme.shipped / own_table.name).read_text()
     assert not own_table.exists()
-
-
-@pytest.mark.parametrize(("host_us", "expected"), [(3000, 4096), (10, 0), (10**6, None)])
-def test_thresholds_count_the_hosts_time(acme, gems_tune, monkeypatch, host_us, expected):
-    def ladder(rows, make=samples.LADDERS["roll"]):
-        def timed(x):
-            before, result = len(acme.launched), call.fn(x)
-            acme.clock.launch(x.numel() * (len(acme.launched) == before))  # Stock takes 1 us an element.
-            return result
-
-        call = make(rows)
-        return replace(call, fn=timed)
-
-    monkeypatch.setitem(samples.LADDERS, "roll", ladder)
-    monkeypatch.setattr(thresholds, "SIZES", (1024, 2048, 4096, 8192))
-    monkeypatch.setattr(thresholds, "ROUNDS", (1, 0.0))
-    acme.cost, acme.host_us = (lambda launch: 1), host_us
-    outcome = gems_tune("--thresholds", "Roll")
-    assert (outcome.classes, outcome.thresholds[0]["stock_wins_below"]) == ([], expected)
-    assert resolve("acme").stock_wins_below == {"roll": 8 if expected is None else expected, "flip": 8}
-
-
-def test_every_operator_has_a_ladder_in_its_own_unit():
-    assert samples.LADDERS.keys() == set(built_in_names())
-    for name, make in samples.LADDERS.items():
-        call = trials.captured(make(8))
-        assert (call.overload.operator.name, call.overload.operator.size(call.args)) == (
-            name,
-            8 * samples.ROW,
-        )
 
 
 def test_check_runs_every_config_and_stores_nothing(acme, gems_tune, own_table):
@@ -166,7 +138,10 @@ def test_check_runs_every_config_and_stores_nothing(acme, gems_tune, own_table):
 def test_a_simulator_only_checks(gems_tune, tmp_path):
     outcome = gems_tune("--backend", "interpreter")
     assert (outcome.status, outcome.table, list(tmp_path.iterdir())) == (0, None, [])
-    assert {name for finding in outcome.classes for name in finding["calls"]} == samples.SMALL.keys()
+    assert {name for finding in outcome.classes for name in finding["calls"]} == {
+        case.name for case in samples.small_cases("cpu")
+    }
+    assert {name.partition("/")[0] for f in outcome.classes for name in f["calls"]} >= set(built_in_names())
     assert all(finding["tried"] and finding["speedup"] is None for finding in outcome.classes)
 
 
@@ -211,3 +186,29 @@ def test_a_trial_never_hands_a_kernel_memory_with_an_earlier_result(acme, monkey
     acme.skips = lambda launch: True
     trial.checked(tables.Table())
     assert results[1].view(torch.uint8).unique().tolist() == [trials.POISON]
+
+
+def cat():
+    return torch.cat([torch.arange(256.0).view(2, 128), torch.ones(3, 128)])
+
+
+def test_a_plugins_operator_is_tuned_from_its_draw(acme, wide, gems_tune, monkeypatch):
+    monkeypatch.setattr(samples, "TUNED_SIZES", (256,))
+    acme.cost = lambda launch: 1000 / launch.unroll
+    outcome = gems_tune("cat/*dim0")
+    assert (outcome.status, {name for f in outcome.classes for name in f["calls"]}) == (0, {"cat/2x128_dim0"})
+    assert acme.settings_of(cat) == ("acme.copy", 1, 2)
+
+
+def test_an_operator_with_only_samples_is_tuned_on_those_that_it_takes(acme, wide_plugin, gems_tune):
+    def listed(device, dtype):
+        return [([torch.ones(2, 128), torch.ones(1, 128)],), ([torch.ones(2, 3), torch.ones(2)],)]
+
+    lower = wide_plugin.lower_cat
+    declared = Operator(function=torch.ops.aten.cat.default, problem=Copy, lower=lower, samples=listed)
+    plugin = SimpleNamespace(GEMS_API=">=1.1", gems_operators=hookimpl(lambda: [declared]))
+    plugins().add(plugin, "listed", "gems-listed", "1.0")
+    acme.cost = lambda launch: 1000 / launch.unroll
+    outcome = gems_tune("cat")
+    assert (outcome.status, outcome.skipped) == (0, ["cat/sample1: the ranks differ"])
+    assert acme.settings_of(cat) == ("acme.copy", 1, 2)

@@ -82,11 +82,23 @@ def test_a_prepared_config_outranks_the_table(acme, shipped):
 
 @pytest.mark.parametrize(
     "config",
-    [{"warps": 3}, {"warps": 2.0}, {"warps": 2, "stages": 1}, {"kernel": "gone"}, {"kernel": "acme.scatter"}],
+    [{"warps": 3}, {"warps": 2.5}, {"warps": 2, "stages": 1}, {"kernel": "gone"}, {"kernel": "acme.scatter"}],
 )
 def test_an_entry_outside_the_space_is_ignored(acme, store, config):
     store({TURNED: {"acme.copy": config}})
     assert acme.settings_of(roll) == DEFAULTS
+
+
+def test_a_whole_setting_may_be_written_as_a_float(acme, store):
+    store({TURNED: {"acme.copy": {"warps": 2.0}}})
+    assert repr(acme.settings_of(roll)) == "('acme.copy', 2, 1)"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_star_stands_for_the_cores_operators_that_have_no_threshold(acme, store):
+    store(stock_wins_below={"*": 100})
+    assert acme.settings_of(lambda: X.repeat(2, 1)) is None
+    assert acme.settings_of(lambda: X.repeat(3, 1)) == acme.settings_of(lambda: X.flip(0)) == DEFAULTS
 
 
 def test_an_entry_that_does_not_compile_gives_way_to_the_defaults(acme, shipped):
