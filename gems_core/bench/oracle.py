@@ -57,8 +57,9 @@ class Oracle:
         with unobserved():
             if fault := self._judges[strict].fault(results):
                 raise WrongResult(fault)
-        for label, stock in self._stock.items():
-            if strict and _layout(results[label]) != _layout(stock):
+        # A result in place is the caller's own tensor, and a copy of it may have other strides.
+        for label, stock in self._stock.items() if strict and self._call.initial is None else ():
+            if _layout(results[label]) != _layout(stock):
                 raise WrongResult(f"strides are {results[label].stride()}, not {stock.stride()}")
 
 

@@ -71,7 +71,7 @@ def cases(operator: str) -> list[Case]:
 
 
 def measure(operator: str, target: Target, table: Table, device: Device) -> Threshold:
-    """A draw at a small size does not end the search, since a planner may use more launches as calls grow."""
+    """Keeping up at a small size does not end it, since a planner may use more launches as calls grow."""
     table, timings = replace(table, stock_wins_below={operator: 0}), []
 
     def keeps_up(size: int) -> bool:

@@ -106,6 +106,14 @@ def test_a_report_of_format_version_1_loads_and_renders_whole(gems_bench, tmp_pa
     assert "model/gpt2_beam_search" in (tmp_path / "a.svg").read_text()
 
 
+def test_stored_rows_are_chosen_even_if_no_such_workload_exists_here(report, stored, gems_bench):
+    report.rows.append(Row("gone/random7_9x9", "random", {"stock": Result(2), "gems": Result(1)}))
+    stored.write_text(report.to_json())
+    for choice in (["--set", "Random"], ["GONE/*"]):
+        (row,) = json.loads(gems_bench("--from", stored, "--json", *choice).stdout)["rows"]
+        assert row["name"] == "gone/random7_9x9"
+
+
 def test_a_stored_report_can_be_filtered(stored, gems_bench, tmp_path):
     text = gems_bench("--from", stored, "--set", "models", "--chart", tmp_path / "a.png").stdout
     assert "gat_train" in text and "roll" not in text

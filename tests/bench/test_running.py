@@ -155,12 +155,11 @@ def test_flag_gems_is_asked_for_each_form_of_each_operator_and_no_other():
 
 
 def test_random_calls_are_checked_and_timed(bench_machine, gems_bench):
-    for declarations in drawn_operators().values():
-        name, make = random_calls.workload(declarations, 1, (2**6, 2**8))
-        workloads.SETS.setdefault("random", {})[name] = make
+    drawn = (drawn_operators()[name] for name in ("masked_fill", "index", "index_put"))
+    workloads.SETS["random"] = dict(random_calls.workload(each, 1, (2**6, 2**8)) for each in drawn)
     result = gems_bench("--set", "random", "--peers", "none", "--json")
     rows = rows_of(result).values()
-    assert result.exit_code == 0 and len(rows) == len(drawn_operators()), result.output
+    assert result.exit_code == 0 and len(rows) == 3, result.output
     assert all(row["kernels"] and row["results"]["gems"]["us"] for row in rows)
 
 

@@ -96,6 +96,12 @@ def test_recorded_calls_come_back_as_the_same_problems_and_check_out(record, pat
     assert len({name for finding in outcome.classes for name in finding["calls"]}) == len(CALLS)
 
 
+def test_an_update_of_padded_rows_in_place_checks_out(record, path, gems_tune):
+    record(lambda: ones(3, 7)[:, :4].index_add_(0, zeros(9), ones(9, 4)))
+    outcome = gems_tune("--backend", "interpreter", "--calls", path)
+    assert (outcome.failures, outcome.classes[0]["tried"]) == ([], 1)
+
+
 def test_simulation_skips_a_call_by_its_elements_and_not_by_its_weight_in_routing(
     record, path, gems_tune, monkeypatch
 ):

@@ -36,7 +36,7 @@ def timed(acme, monkeypatch):
     [
         pytest.param(10, lambda n: 1, 64, id="never below what was measured"),
         pytest.param(260, lambda n: 1, 256, id="the host's time counts"),
-        pytest.param(0, lambda n: 900 if 256 <= n < 512 else 1, 512, id="a loss after a draw"),
+        pytest.param(0, lambda n: 900 if 256 <= n < 512 else 1, 512, id="a loss at a middle size"),
         pytest.param(10**5, lambda n: 1, None, id="never level"),
     ],
 )
