@@ -57,17 +57,17 @@ class Oracle:
         with unobserved():
             if fault := self._judges[strict].fault(results):
                 raise WrongResult(fault)
-        for label, stock in self._stock.items():
-            if strict and _layout(results[label]) != _layout(stock):
+        # A result in place is the caller's own tensor, and a copy of it may have other strides.
+        for label, stock in self._stock.items() if strict and self._call.initial is None else ():
+            if _layout(results[label]) != _layout(stock):
                 raise WrongResult(f"strides are {results[label].stride()}, not {stock.stride()}")
 
 
 def _on_stock(call: BenchCall, unchanged: Results, change: Change | None) -> Results:
     if change is None:
         return unchanged
-    first, *others = call.args
-    first = first if call.initial is None else call.initial.clone()
-    return results_of(call.fn(change.tensor(first, True), *(change.tensor(x, False) for x in others)))
+    args = call.args if call.initial is None else (call.initial.clone(), *call.args[1:])
+    return results_of(call.fn(*(change.tensor(x, position == 0) for position, x in enumerate(args))))
 
 
 def check_step(outcome: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
