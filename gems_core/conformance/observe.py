@@ -39,8 +39,8 @@ def observe(call: Call, device: str, change: Change | None = None) -> Observatio
         for label, value in (*leaves(args, "args"), *leaves(kwargs, "kwargs"))
         if isinstance(value, torch.Tensor) and value.layout == torch.strided
     }
-    # An empty out= grows into uninitialised memory.
-    watched = {label: operand for label, operand in operands.items() if operand.untyped_storage().nbytes()}
+    # An out= that is resized grows into uninitialised memory.
+    lengths = {label: x.untyped_storage().nbytes() // x.element_size() for label, x in operands.items()}
     seen = Observation()
     try:
         with conditions(call):
@@ -58,8 +58,8 @@ def observe(call: Call, device: str, change: Change | None = None) -> Observatio
                 result = torch.as_tensor(value).detach()
                 seen.facts[label] = _facts(result, operands)
                 seen.values[label] = result.to_dense().cpu().resolve_conj()
-        for label, operand in watched.items():
-            seen.values[f"the memory of {label}"] = _memory(operand).cpu()
+        for label in filter(lengths.get, operands):
+            seen.values[f"the memory of {label}"] = _memory(operands[label])[: lengths[label]].cpu()
     return seen
 
 

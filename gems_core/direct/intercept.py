@@ -55,15 +55,22 @@ class _Intercept(LocalDispatchMode):
     def __init__(self, handle: Handler, opens_composites: bool) -> None:
         super().__init__()
         self._handle, self._opens_composites = handle, opens_composites
+        self._opened: list[Any] = []
 
     @hide_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         if overload := plugins().overloads.get(overload_name(func)):
             return self._handle(Call(overload, func, args, kwargs))
-        if self._opens_composites and reaches_composite(func, tensors_of(args, kwargs)):
-            with self:
-                return call_composite(func, args, kwargs)
+        # Under a mode, a composite such as detach calls itself.
+        opens = self._opens_composites and func not in self._opened
+        if opens and reaches_composite(func, tensors_of(args, kwargs)):
+            self._opened.append(func)
+            try:
+                with self:
+                    return call_composite(func, args, kwargs)
+            finally:
+                self._opened.pop()
         return func(*args, **kwargs)
 
 

@@ -51,6 +51,7 @@ class Scatter:
     stride: int
     """The output's stride along the indexed axis."""
     include_self: bool = True
+    """An element's own value takes part, where an update reaches it."""
     scaled: bool = False
     """Multiply each value by ``alpha``, which has the `accumulator` dtype. Only with ``sum``."""
     wrap_negative: bool = False

@@ -26,20 +26,22 @@ class Draw:
     data: torch.Generator | None
     dtype: torch.dtype
     shape: Shape
-    # Each of these is drawn where it is None.
     layout: str | None = None
+    """Of every tensor. Like `axis` and `reduction`, it is drawn where it is None."""
     axis: int | None = None
+    """The one that `dim` gives."""
     reduction: str | None = None
-    # One of `HAZARDS`, for float terms whose sum or product does depend on their order.
+    """One of `Operator.reductions`."""
     hazard: str | None = None
-    # Indices that may repeat name only one in so many places, which makes long runs.
+    """One of `HAZARDS`, for float terms whose sum or product does depend on their order."""
     crowd: int = 1
-    # The call is to be differentiated, so it must be one that PyTorch's backward pass takes.
+    """Indices that may repeat name only one in so many places, which makes long runs."""
     differentiable: bool = False
-    # The call is to be timed, so its values are finite and of ordinary size, and its layouts common ones.
+    """The call is to be differentiated, so it must be one that PyTorch's backward pass takes."""
     typical: bool = False
-    # An indexed tensor is this many times shorter along `axis` than `shape`, as nodes are fewer than edges.
+    """The call is to be timed, so its values are finite and of ordinary size, and its layouts common ones."""
     fan_in: int = 1
+    """An indexed tensor is this many times shorter along `axis` than `shape`, as a graph has few nodes."""
 
     @classmethod
     def seeded(cls, seed: str, dtype: torch.dtype, shape: Shape, **fixed: Any) -> "Draw":
@@ -154,7 +156,7 @@ class Draw:
         return keys.argsort(distinct_along).narrow(distinct_along, 0, shape[distinct_along])
 
     def index_dtype(self) -> torch.dtype:
-        return torch.int32 if self.chance(0.3) else torch.int64
+        return torch.int32 if self.chance(0.3) and not self.differentiable else torch.int64
 
     def lay_out(
         self, values: torch.Tensor, *, written: bool = False, keep: int | None = None

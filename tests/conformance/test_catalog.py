@@ -73,7 +73,11 @@ def test_only_the_checks_meant_to_be_invalid_are(checks):
         if check.out_of_range:
             assert OUT_OF_RANGE.search(str(error)), check.id
         # A scalar takes no subscript.
-        elif error and not re.search("/opinfo/error|^index(_put)?/shape/scalar", check.id) and check.dtype not in RARE_DTYPES:
+        elif (
+            error
+            and not re.search("/opinfo/error|^index(_put)?/shape/scalar", check.id)
+            and check.dtype not in RARE_DTYPES
+        ):
             rejected.add(check.id)
     assert rejected == INVALID
 
@@ -89,7 +93,9 @@ def test_large_checks_are_added_on_request(subject):
 def test_a_random_call_depends_only_on_its_id(subject):
     among_rolls = select(subject, Selection(ops=("roll",), fuzz=200, seed=7))[-1]
     number = int(among_rolls.id.rsplit("-", 1)[1])
-    (alone,) = select(subject, Selection(only=(among_rolls.id,), fuzz=(number + 1) * len(built_in_names()), seed=7))
+    (alone,) = select(
+        subject, Selection(only=(among_rolls.id,), fuzz=(number + 1) * len(built_in_names()), seed=7)
+    )
     first, second = among_rolls.build(), alone.build()
     assert describe(first) == describe(second)
     torch.testing.assert_close(first.args[0], second.args[0], rtol=0, atol=0, equal_nan=True)

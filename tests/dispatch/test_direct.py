@@ -100,6 +100,17 @@ def test_explain_gives_every_verdict_and_launches_nothing(acme, x, log):
     assert torch.equal(x, before) and not (acme.compiled or log.calls)
 
 
+def test_explain_looks_into_the_composites_that_record_sees_through(acme, x, log):
+    rows = torch.tensor([2, 0, 1])
+    with gems.use("acme"):
+        explanation = gems.explain(torch.nn.functional.embedding, rows, x)
+        torch.nn.functional.embedding(rows, x)
+        with pytest.raises(gems.GemsError, match="reaches no operator"):
+            gems.explain(torch.rand_like, x)
+    assert [(explanation.op, explanation.kernel)] == [(call.op, call.kernel) for call in log.calls]
+    assert explanation.kernel == "portable.gather"
+
+
 def test_explain_says_why_stock_would_run(acme, x):
     with gems.use("acme", exclude="flip"):
         assert "small enough" in gems.explain(torch.roll, x[0], 1).reason

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core._compat import torch_dispatcher
 from gems_core.conformance.observe import conditions, copy_operands
 from gems_core.conformance.suites.sweeps import sweep_checks
 from gems_core.operators.registry import built_in
@@ -207,6 +208,12 @@ def test_threads_share_it(driver, x):
         results = list(pool.map(rolled, range(60)))
     assert driver.launches > 0
     assert all(map(torch.equal, results, expected))
+
+
+def test_a_built_in_overload_reaches_stock_without_being_boxed(driver):
+    with gems.use("acme"):
+        lines = [torch_dispatcher.registrations(name, "CPU")[0] for name in ("aten::flip", "aten::any.dim")]
+    assert all("gems' gate" in line and " unboxed " in line for line in lines)
 
 
 def test_disabling_takes_it_out(driver):

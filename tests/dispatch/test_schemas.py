@@ -9,6 +9,9 @@ import torch
 
 import gems_core as gems
 from gems_core.backends import discovery
+from gems_core.conformance.catalog import Selection, select
+from gems_core.conformance.runner import run_here
+from gems_core.conformance.subject import Subject
 from gems_core.dispatch import overrides
 from gems_core.plugin import Copy, Decline, Operator, empty, hookimpl
 
@@ -144,6 +147,22 @@ def test_a_declined_call_passes_its_python_numbers_on_unchanged(
     with gems.use("acme"):
         assert [outcome(*call) for call in calls] == expected
     assert (name, "cannot") in outcomes()
+
+
+def test_two_overloads_of_one_operator_have_a_declaration_each(declare, x, log):
+    declare(declining(aten.sum.default), declining(aten.sum.dim_IntList))
+    with gems.use("acme"):
+        assert (aten.sum.default(x).item(), x.sum(1)[0].item()) == (276, 15)
+    assert [(call.op, call.overload) for call in log.calls] == [("sum", "sum"), ("sum", "sum.dim_IntList")]
+
+
+@pytest.mark.parametrize("op", ["add_", "cat", "arange", "native_layer_norm", "max"])
+def test_a_plugins_operators_pass_the_kit(op, declare):
+    declare(plugin=WIDE)
+    subject = Subject.find("interpreter")
+    results = list(run_here(subject, select(subject, Selection(ops=(op,)))))
+    assert [(result.id, result.reason) for result in results if result.status == "failed"] == []
+    assert any(result.kernels for result in results) and not any(result.pins for result in results)
 
 
 def test_the_gate_declines_a_wrapped_number_by_itself(declare, driver, needs_python):

@@ -60,8 +60,6 @@ def _build(name: str, method: Callable[..., Any], dtype: torch.dtype, reduction:
         """Finite, non-zero and without ties, where every reduction is differentiable."""
         if _is_float(value):
             return (torch.rand(value.shape, generator=draw.data, dtype=dtype) + 0.5).requires_grad_()
-        if isinstance(value, torch.Tensor) and value.dtype == torch.int32:
-            return value.long()
         return 2.0 if isinstance(value, float) else value
 
     args = map_leaves(smooth, call.args)

@@ -14,7 +14,7 @@ from gems_core.checking.judge import DEFAULT_TOLERANCE
 from gems_core.conformance.checks import Call, Check, dtype_name
 from gems_core.conformance.drawing import FORMS, draw_call, drawn_declarations, forms_of, reductions_of
 from gems_core.operators.registry import built_in_names
-from gems_core.samples.draw import LAYOUTS, Draw, Shape
+from gems_core.samples.draw import LAYOUTS, Draw, Shape, generator
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -103,7 +103,7 @@ def _in_sequence(op: str) -> Call:
     calls = []
     for turn, layout in enumerate(("contiguous", "contiguous", "offset", "stepped")):
         draw = Draw.seeded(op, torch.float16, (6, 32), layout=layout)
-        draw.data.manual_seed(turn)
+        draw.data = generator(str(turn))
         calls.append(draw_call(op, draw))
 
     def in_sequence(*arguments: Any) -> list[torch.Tensor]:

@@ -20,11 +20,12 @@ from gems_core.dispatch.gate.encoding import Encoder
 from gems_core.dispatch.settings import gate_allowed
 from gems_core.errors import GemsWarning
 from gems_core.files import cache_folder
-from gems_core.operators.registry import Overload
+from gems_core.operators.registry import Overload, built_in
 from gems_core.planning import stock
 from gems_core.planning.cache import Found
 from gems_core.planning.calls import Call
 from gems_core.planning.recording import listener_count
+from gems_core.plugin.schemas import schema_of
 
 _POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
@@ -77,7 +78,12 @@ def _libraries(compiler: str, cache: Path, driver_source: Path | None) -> Librar
 
 @functools.cache
 def _gate(compiler: str, cache: Path) -> Any:
-    gate = library.load(Path(__file__).with_name("gate.cpp"), compiler, cache, with_torch=True)
+    # For unboxed.h. ATen names an overload's struct as its schema does, with an underscore for the dot.
+    structs = (schema_of(f).name.replace(".", "_") for declared in built_in() for f in declared.functions)
+    options = ("-fno-access-control", f"-DGEMS_OVERLOADS={','.join(structs)}")
+    gate = library.load(
+        Path(__file__).with_name("gate.cpp"), compiler, cache, with_torch=True, options=options
+    )
     for name, (result, arguments) in _FUNCTIONS.items():
         function = getattr(gate, name)
         function.restype, function.argtypes = result, arguments

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "cache.h"
+#include "unboxed.h"
 
 namespace gems {
 namespace {
@@ -81,6 +82,48 @@ class Gate final : public c10::OperatorKernel {
   const c10::SafeKernelFunction python_;
 };
 
+// What is registered: the gate, and what unboxed.h needs of it.
+class Entry final : public c10::OperatorKernel {
+ public:
+  Entry(std::shared_ptr<State> state, c10::OperatorHandle op, c10::SafeKernelFunction python)
+      : state_(state),
+        op_(op),
+        gate_(c10::KernelFunction::makeFromBoxedKernel(
+            c10::BoxedKernel::makeFromFunctor(std::make_unique<Gate>(state, std::move(python))))) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    gate_.callBoxed(op, keys, stack);
+  }
+
+  template <typename... Args>
+  bool leaves_to_stock(const Args&... args) const {
+    State& state = *state_;
+    if (in_gems || !state.is_enabled) return true;
+    Call call;
+    const Parameter* parameter = state.parameters.data();
+    (call.read(args, *parameter++), ...);
+    return is_left_to_stock(call);
+  }
+
+  static Setting<bool> unobserved() { return {in_gems, true}; }
+  const c10::SafeKernelFunction* stock() const { return state_->stock ? &*state_->stock : nullptr; }
+  const c10::OperatorHandle& op() const { return op_; }
+  const c10::KernelFunction& boxed() const { return gate_; }
+
+ private:
+  bool is_left_to_stock(Call& call) const {
+    if (!call.is_readable || *state_->listeners) return false;
+    call.finish(state_->device_type);
+    Registers registers;
+    const auto route = state_->cache.find(call, registers);
+    return route && route->action == Route::kStock;
+  }
+
+  const std::shared_ptr<State> state_;
+  const c10::OperatorHandle op_;
+  const c10::KernelFunction gate_;
+};
+
 struct Handle {
   c10::OperatorHandle op;
   c10::DispatchKey key;
@@ -117,9 +160,11 @@ void gems_register(Handle* handle, int64_t line) {
   Silence about_overriding;
   const c10::WarningUtils::WarningHandlerGuard quiet(&about_overriding);
   const auto& name = handle->op.operator_name();
-  auto gate = std::make_unique<Gate>(handle->state, handle->op.getComputedKernelForDispatchKey(handle->key));
+  const auto python = handle->op.getComputedKernelForDispatchKey(handle->key);
+  auto function = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Entry>(handle->state, handle->op, python));
+  add_unboxed_entry<Entry>(function, name, static_cast<at::_ops::GemsOverloads*>(nullptr));
   handle->library.emplace(torch::Library::IMPL, std::string(*name.getNamespace()), handle->key, "gems' gate", line);
-  handle->library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(gate)));
+  handle->library->impl(c10::toString(name).c_str(), std::move(function));
 }
 
 void gems_unregister(Handle* handle) { handle->library.reset(); }

@@ -15,7 +15,7 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -35,12 +35,22 @@ def compiler() -> str:
     return os.environ.get("CXX", "").strip() or "c++"
 
 
-def load(source: Path, compiler: str, cache: Path, with_torch: bool) -> ctypes.PyDLL:
+def load(
+    source: Path, compiler: str, cache: Path, with_torch: bool, options: Sequence[str] = ()
+) -> ctypes.PyDLL:
     """The library built from `source` and the headers beside it.
 
     Its functions keep the interpreter's lock, so none can run while another closes a handle.
     """
-    flags = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", *(_torch_flags() if with_torch else [])]
+    flags = [
+        "-std=c++20",
+        "-O2",
+        "-DNDEBUG",
+        "-fPIC",
+        "-shared",
+        *options,
+        *(_torch_flags() if with_torch else []),
+    ]
     # The compiler is not among these, so an image that was built with one runs without.
     stack = repr((flags, torch.__version__, torch.version.git_version, platform.machine())).encode()
     sources = map(Path.read_bytes, [source, *sorted(source.parent.glob("*.h"))])

@@ -42,18 +42,49 @@ class Call {
   bool is_readable = true;                         // Otherwise only Python can judge an argument.
   bool is_named = false;                           // Python can neither take such a tensor nor return one.
 
-  Call(Arguments args, const std::vector<Parameter>& parameters, c10::DeviceType device_type) {
+  // The arguments are then `read` in turn, and the call is `finish`ed.
+  Call() {
     signature.append({at::globalContext().deterministicAlgorithms(),
                       static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
+  }
+
+  Call(Arguments args, const std::vector<Parameter>& parameters, c10::DeviceType device_type) : Call() {
     for (size_t i = 0; i < args.size(); ++i) read(args[i], parameters[i]);
+    finish(device_type);
+  }
+
+  void finish(c10::DeviceType device_type) {
     if (tensors.empty() && device_type != c10::kCPU) {
       signature.push_back(c10::impl::getDeviceGuardImpl(device_type)->getDevice().index());
     }
   }
 
- private:
-  enum Kind { kNone, kInt, kFloat, kBool, kComplex, kEnumerated, kDevice, kText, kList, kHost, kTensor };
-  static constexpr uintptr_t kMaxAlignment = 16;
+  // An unboxed argument reads as its boxed form does.
+  template <typename Value>
+  void read(const Value& value, Parameter parameter) {
+    if constexpr (std::is_same_v<Value, at::Tensor>) {
+      read_tensor(value, parameter.may_be_on_host);
+    } else if constexpr (std::is_same_v<Value, c10::SymInt>) {
+      const auto number = value.maybe_as_int();
+      number ? read_number(*number) : void(is_readable = false);
+    } else if constexpr (std::is_same_v<Value, c10::Scalar>) {
+      const bool is_plain = !value.isSymbolic() && value.type() != at::kUInt64;
+      is_plain ? read_number(value) : void(is_readable = false);
+    } else if constexpr (std::is_arithmetic_v<Value>) {
+      read_number(value);
+    } else if constexpr (std::is_convertible_v<Value, std::string_view>) {
+      read_text(value);
+    } else if constexpr (std::is_same_v<Value, c10::List<std::optional<at::Tensor>>>) {
+      read(c10::IValue(value), parameter);  // It holds boxed items already.
+    } else if constexpr (requires { value.has_value(); }) {
+      value.has_value() ? read(*value, parameter) : signature.push_back(kNone);
+    } else if constexpr (requires { value.size(); }) {
+      signature.append({kList, static_cast<int64_t>(value.size())});
+      for (const auto& item : value) read(item, parameter);
+    } else {
+      read(c10::IValue(value), parameter);
+    }
+  }
 
   void read(const c10::IValue& value, Parameter parameter) {
     if (value.isTensor()) {
@@ -68,14 +99,21 @@ class Call {
       signature.append({kList, static_cast<int64_t>(value.toListRef().size())});
       for (const auto& item : value.toListRef()) read(item, parameter);
     } else if (value.isString()) {
-      const auto& text = value.toStringRef();
-      signature.append({kText, static_cast<int64_t>(text.size())});
-      signature.append(text.begin(), text.end());
+      read_text(value.toStringRef());
     } else if (value.isDevice()) {
       signature.append({kDevice, static_cast<int64_t>(value.toDevice().type()), value.toDevice().index()});
     } else {
       is_readable = false;
     }
+  }
+
+ private:
+  enum Kind { kNone, kInt, kFloat, kBool, kComplex, kEnumerated, kDevice, kText, kList, kHost, kTensor };
+  static constexpr uintptr_t kMaxAlignment = 16;
+
+  void read_text(std::string_view text) {
+    signature.append({kText, static_cast<int64_t>(text.size())});
+    signature.append(text.begin(), text.end());
   }
 
   void read_number(const c10::Scalar& number) {
