@@ -20,6 +20,8 @@ from gems_core.plugin import (
     Pointer,
     Scratch,
     Truth,
+    gcd,
+    specialize,
     word_dtype,
 )
 
@@ -51,9 +53,8 @@ def _in_words(problem: Truth) -> Truth:
     """``any`` over neighbours is ``any`` over the words that hold them."""
     if problem.every:
         return problem
-    factor = math.gcd(
-        max(WIDEST_WORD // problem.width, 1), problem.reduced[-1], problem.source.run_divisor(problem.width)
-    )
+    most = max(WIDEST_WORD // problem.width, 1)
+    factor = specialize(gcd(most, problem.reduced[-1], problem.source.run_divisor(problem.width)))
     shifts = range(0, 8 * problem.width * factor, 8 * problem.width)
     return replace(
         problem,

@@ -39,8 +39,6 @@ def check(config: Config, hardware: Hardware) -> None:
     space = {"programs": range(1, hardware.max_programs + 1), **indirect_space(None, hardware)}
     # The core itself reads "kernel".
     for name in config.keys() - {"kernel"}:
-        if name == "kernel":
-            continue
         if name not in space:
             raise ConfigError(
                 f"{hardware.name} with this compiler has no setting {name!r}; choose from {', '.join(space)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gems_core.plugin import Backend, Kernel, hookimpl
 from gems_kunlunxin import chip, stack
 
-GEMS_API = ">=1,<2"
+GEMS_API = ">=1.1,<2"
 
 _NAME = "kunlunxin"
 

@@ -128,8 +128,18 @@ def _parts(problem: Scatter, hardware: Hardware) -> int:
     if problem.reduce == "assign" or (problem.reduce == "prod" and problem.dtype.is_floating_point):
         return 1
     spare_lanes = hardware.compute_units * hardware.preferred_tile // (problem.targets * problem.row_length)
-    parts = min(math.isqrt(problem.count // problem.extent), spare_lanes)
-    return parts if parts >= _FEWEST_PARTS else 1
+    crowd = problem.count // problem.extent
+    if crowd < _FEWEST_PARTS**2 or spare_lanes < _FEWEST_PARTS:
+        return 1
+    return spare_lanes if spare_lanes**2 <= crowd else _isqrt(crowd)
+
+
+def _isqrt(number: int) -> int:
+    """``math.isqrt`` from 1 to 2^48, which itself would tie a plan to one size. This is Newton's method."""
+    root = 1 << (number.bit_length() + 1) // 2
+    for _ in range(4):
+        root = (root + number // root) // 2
+    return min(root, number // root)
 
 
 def _values(problem: Scatter) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def goes_by_rows(kernel: str, length: int, width: int, config: Config) -> bool:
 
 def form(step: int) -> str:
     """How a kernel reaches a row whose elements are `step` apart; see `kernels.rows.load_row`."""
-    return {0: "same", 1: "run"}.get(step, "stepped")
+    return "run" if step == 1 else "stepped" if step else "same"
 
 
 def choice_for(forms: Sequence[str]) -> str:

@@ -26,7 +26,9 @@ from gems_core.plugin import (
     Truth,
     ceil_div,
     contiguous_strides,
+    gcd,
     is_contiguous,
+    specialize,
     word_dtype,
 )
 from gems_kunlunxin import copies, tiling
@@ -87,8 +89,8 @@ def _is_short(problem: Truth) -> bool:
 
 def _packing(problem: Truth) -> int:
     """How many elements to read as one word. Only a row that needs two stages anyway may leave some over."""
-    packed = math.gcd(max(_WORD // problem.width, 1), problem.source.run_divisor(problem.width))
-    return packed if problem.reduced[-1] > MAX_REDUCED_LANES else math.gcd(packed, problem.reduced[-1])
+    packed = gcd(max(_WORD // problem.width, 1), problem.source.run_divisor(problem.width))
+    return specialize(packed if problem.reduced[-1] > MAX_REDUCED_LANES else gcd(packed, problem.reduced[-1]))
 
 
 def _reading(problem: Truth, source: Memory, packed: int) -> dict[str, Any]:
