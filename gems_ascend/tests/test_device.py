@@ -82,6 +82,40 @@ def test_a_declined_call_reaches_the_devices_fallback(observed):
     assert observed["float64"]["device"] == ["fallback"]
 
 
+def test_a_tensor_in_an_internal_format_goes_to_stock_though_its_route_is_known(observed):
+    refused = "an operand is in one of torch_npu's internal formats"
+    assert observed["formats"]["gems"] == ["ascend.copy", refused, "ascend.copy", "ascend.copy"]
+    assert observed["formats"]["right"] == [True] * 3
+
+
+def test_results_are_contiguous_as_the_devices_own_are(observed):
+    operators = ["flip", "index", "index_fill", "index_put"]
+    assert observed["layouts"]["served"] == operators
+    contiguous = {op: [6, 2, 1] for op in operators}
+    assert observed["layouts"]["strides"] == observed["stock layouts"]["strides"] == contiguous
+
+
+UNTOUCHED = [-1] * 4 + [10, 20, 30, 40] + [-1] * 4
+
+
+@pytest.mark.parametrize(("op", "index"), [("index", 7), ("index_add", 4)])
+def test_a_bad_index_raises_by_default_before_anything_is_written(observed, op, index):
+    seen = observed["bad indices"][op]
+    assert seen["result"].startswith(f"{op}: index {index} is out of bounds for an axis of size 4")
+    assert (seen["gems"], seen["memory"]) == (["invalid"], UNTOUCHED)
+
+
+def test_unchecked_a_kernel_keeps_a_bad_index_inside_the_tensor(observed):
+    assert observed["unchecked"] == {
+        "index": {"gems": ["served"], "result": [20, 40], "memory": UNTOUCHED},
+        "index_add": {
+            "gems": ["served"],
+            "result": [10, 21, 30, 40],
+            "memory": [21 if value == 20 else value for value in UNTOUCHED],
+        },
+    }
+
+
 def test_cpu_tensors_are_left_alone(observed):
     assert observed["cpu"] == 0
 

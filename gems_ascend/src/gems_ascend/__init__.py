@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from gems_ascend import chips, stack
+from gems_ascend import chips, formats, stack
 from gems_core.plugin import Backend, Copy, Gather, Kernel, Scatter, Truth, hookimpl
 
-GEMS_API = ">=1,<2"
+GEMS_API = ">=1.1,<2"
 _NAME = "ascend"
 
 
@@ -18,6 +18,8 @@ def gems_backend() -> Backend:
         probe=stack.probe,
         hardware=stack.hardware,
         profiles=chips.PROFILES,
+        refuses=formats.refusal,
+        contiguous_results=formats.CONTIGUOUS_RESULTS,
     )
 
 

@@ -1,9 +1,11 @@
 """A Python-only ``npu`` device on host memory. Importing it cannot be undone, so use a subprocess.
 
-Like the real torch_npu it has kernels for a few operators, and sends all others to the CPU.
+Like the real torch_npu it has kernels for a few operators, whose results are contiguous, and sends all
+others to the CPU. Of the internal formats it has NC1HWC0, for 16 channels.
 """
 
 import contextlib
+import functools
 import os
 
 import torch
@@ -14,11 +16,17 @@ aten = torch.ops.aten
 served = []
 """The operators that this device ran itself, as ``(how, name)``."""
 _memory = []
+NCHW, ND, NC1HWC0, NCDHW = 0, 2, 3, 30
+_in_blocks = set()
+"""The addresses of the storages that are in NC1HWC0."""
 
 
 class _Module(backend_registration._DummyBackendModule):
     def is_available(self):
         return os.environ.get("ASCEND_RT_VISIBLE_DEVICES") != ""
+
+    def device_count(self):
+        return 1
 
     def device(self, index):
         return contextlib.nullcontext()
@@ -43,7 +51,28 @@ def _alias(tensor, device):
 
 
 def _on_host(tensor):
-    return _alias(tensor, torch.device("cpu")) if tensor.device.type == "npu" else tensor
+    if tensor.device.type != "npu":
+        return tensor
+    alias = _alias(tensor, torch.device("cpu"))
+    if get_npu_format(tensor) != NC1HWC0:
+        return alias
+    batch, channels, height, width = tensor.shape
+    return alias.view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+
+def get_npu_format(tensor):
+    assert tensor.device.type == "npu"
+    if tensor.untyped_storage().data_ptr() in _in_blocks:
+        return NC1HWC0
+    return {4: NCHW, 5: NCDHW}.get(tensor.dim(), ND)
+
+
+def npu_format_cast(tensor, acl_format):
+    """The channels move innermost in memory, and the strides do not show it."""
+    assert (acl_format, tensor.shape[1]) == (NC1HWC0, 16)
+    cast = _alias(_on_host(tensor).permute(0, 2, 3, 1).contiguous().view(tensor.shape), _DEVICE)
+    _in_blocks.add(cast.untyped_storage().data_ptr())
+    return cast
 
 
 def _run_on_host(how, op, *args, **kwargs):
@@ -55,12 +84,13 @@ def _run_on_host(how, op, *args, **kwargs):
         originals[id(alias)] = tensor
         return alias
 
+    def to_device(result):
+        if id(result) in originals:
+            return originals[id(result)]
+        return _alias(result.contiguous() if how == "kernel" else result, _DEVICE)
+
     host_args, host_kwargs = tree_map_only(torch.Tensor, to_host, (args, kwargs))
-    return tree_map_only(
-        torch.Tensor,
-        lambda result: originals[id(result)] if id(result) in originals else _alias(result, _DEVICE),
-        op(*host_args, **host_kwargs),
-    )
+    return tree_map_only(torch.Tensor, to_device, op(*host_args, **host_kwargs))
 
 
 def _empty(size, dtype=None, memory_format=None, **_):
@@ -81,9 +111,16 @@ for _op, _kernel in (
     (aten.empty.memory_format, _empty),
     (aten.empty_strided.default, _empty_strided),
     (aten._copy_from.default, _copy_from),
-    (aten.roll.default, lambda *args: _run_on_host("kernel", aten.roll.default, *args)),
 ):
     _kernels.impl(_op, _kernel, "PrivateUse1")
+for _op in (
+    aten.roll.default,
+    aten.flip.default,
+    aten.index.Tensor,
+    aten.index_fill.int_Scalar,
+    aten.index_put.default,
+):
+    _kernels.impl(_op, functools.partial(_run_on_host, "kernel", _op), "PrivateUse1")
 for _op in (aten.set_.source_Storage_storage_offset, aten.view.default, aten.as_strided.default):
     _kernels.impl(_op, lambda *args, op=_op: op.redispatch(_CPU, *args), "PrivateUse1")
 _fallback.fallback(lambda op, *args, **kwargs: _run_on_host("fallback", op, *args, **kwargs), "PrivateUse1")
