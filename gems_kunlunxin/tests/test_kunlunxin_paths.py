@@ -1,5 +1,7 @@
 """Each way through the planners, at sizes that the conformance kit's small tensors do not reach."""
 
+import math
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from gems_core.backends.discovery import plugins
 from gems_core.dispatch import router
 from gems_core.plugin import Launch
 from gems_core.problems import layout
+from gems_kunlunxin import scatters
 from gems_kunlunxin.chip import P800
 
 NAN, INF = float("nan"), float("inf")
@@ -315,3 +318,16 @@ def test_both_ends_of_the_tuning_space_are_sound_and_differ(build):
 def test_a_choice_outside_the_space_is_refused(vectors):
     with simulated(), pytest.raises(gems.ConfigError, match=r"vectors must be one of \(1, 2, 4, 8, 16, 32\)"):
         gems.prepare(torch.roll, values(9), 1, config={"vectors": vectors})
+
+
+def test_the_traceable_square_root_is_exact_on_both_sides_of_each_square():
+    roots = [*range(2, 13_000), 2**24 - 1]
+    numbers = [root**2 + step for root in roots for step in (-1, 0, root)]
+    assert list(map(scatters._isqrt, numbers)) == list(map(math.isqrt, numbers))
+
+
+def test_a_crowded_scatter_is_split_by_a_plan_that_serves_other_sizes():
+    args = values(4, 3), 0, picks(4, 400), values(400, 3)
+    assert launches(torch.index_add, *args)[-1].args["parts"] == 10
+    with simulated():
+        assert not gems.explain(torch.index_add, *args).pins
