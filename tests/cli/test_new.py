@@ -1,9 +1,12 @@
 import errno
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import gems_core as gems
@@ -63,6 +66,20 @@ def test_a_failed_write_leaves_no_part_of_a_plugin(new, tmp_path, monkeypatch):
     with pytest.raises(gems.ConfigError, match="No space left"):
         new("acme")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_scaffolds_probe_finds_the_device_without_starting_it(new, tmp_path, monkeypatch):
+    new("acme")
+    source = tmp_path / "gems_acme/src/gems_acme/hardware.py"
+    assert "torch finds no acme device" in runpy.run_path(source)["probe"]().reason
+    monkeypatch.setattr(torch._C, "_accelerator_getAccelerator", lambda: SimpleNamespace(type="acme"))
+    monkeypatch.setattr(torch, "get_device_module", lambda device: pytest.fail("the probe asked the device"))
+    assert runpy.run_path(source)["probe"]() is None
+    source.write_text(source.read_text().replace("= ()", '= ("acme0",)'))
+    probe = runpy.run_path(source)["probe"]
+    assert "acme0 does not exist" in probe().reason
+    (tmp_path / "acme0").touch()
+    assert probe() is None
 
 
 # The order of its imports depends on the plugin's name.
