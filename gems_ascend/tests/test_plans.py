@@ -7,9 +7,7 @@ import torch
 
 import gems_core as gems
 from gems_ascend import chips, gems_kernels
-from gems_core.direct.explain import chosen_plans
 from gems_core.plugin import ConfigError, Sort
-from gems_core.simulator import execute
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
@@ -189,11 +187,10 @@ BAD = torch.tensor([-1, 1, 3, 2**32 + 1, -(2**40)])
 
 
 def run_unchecked(function, *tensors):
-    """Run a call's plan as a device would, with nobody looking at the index first."""
-    explanation = gems.explain(function, *tensors)
-    ((plan, operands),) = chosen_plans(explanation)
-    execute.bind(explanation.kernel, None, plan, operands, chips.PROFILES["a2"])(tensors)
-    return explanation.kernel
+    with gems.use("ascend", simulate=True, check_indices=False), gems.record() as log:
+        function(*tensors)
+    (call,) = log.calls
+    return call.kernel
 
 
 @pytest.mark.parametrize(("row", "kernel"), [((), "ascend.gather_collapsed"), ((4,), "ascend.gather_rows")])

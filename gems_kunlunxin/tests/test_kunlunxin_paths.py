@@ -7,7 +7,6 @@ import torch
 
 import gems_core as gems
 from gems_core.backends.discovery import plugins
-from gems_core.dispatch import router
 from gems_core.plugin import Launch
 from gems_core.problems import layout
 from gems_kunlunxin import scatters
@@ -210,13 +209,11 @@ def test_bfloat16_sums_round_to_nearest_even_once():
 
 
 @pytest.mark.parametrize("columns", [2, 70], ids=["elements", "rows"])
-def test_a_bad_index_reads_index_zero_and_updates_nothing(columns, monkeypatch):
-    """As on the card, where nothing checks the indices first."""
-    monkeypatch.setattr(router, "first_fault", lambda *args: None)
+def test_unchecked_a_bad_index_reads_index_zero_and_updates_nothing(columns):
     x, index = values(3, columns), torch.tensor([2, 3, -1, 2**32 + 1])
     source = values(4, columns)
     expected = x[[2, 0, 0, 0]], x.index_add(0, index[:1], source[:1])
-    with simulated():
+    with gems.use("kunlunxin", simulate=True, fallback="error", check_indices=False):
         actual = x.index_select(0, index), x.index_add(0, index, source)
     torch.testing.assert_close(actual, expected)
 

@@ -96,7 +96,10 @@ with (
     mock.patch.multiple(stack, _triton_fault=lambda: None, hardware=lambda index: chips.PROFILES["a2"]),
     mock.patch.object(triton_compile, "compile_on_device", compile_on_device),
 ):
-    report = {"before": {name: observe(name) for name in ("roll", "index_reduce")}, "stock layouts": layouts()}
+    report = {
+        "before": {name: observe(name) for name in ("roll", "index_reduce")},
+        "stock layouts": layouts(),
+    }
     gems.enable()
     report["enabled"] = {name: observe(name) for name in CALLS}
     report["float64"] = observe("index_reduce", VALUES.double())
