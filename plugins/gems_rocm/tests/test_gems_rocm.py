@@ -3,30 +3,22 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import gems_core as gems
 from gems_core.conformance import compile_cases, conformance_test
 from gems_rocm import NAME, hardware
 
 needs_device = pytest.mark.skipif(hardware.probe() is not None, reason="no device")
 
+# With `kernels`, a call that is left to stock PyTorch is a failure.
 test_simulated = conformance_test(
-    NAME, simulate=True, only=["*/case/*", "*/dtype/*"], quick=True, kernels=(NAME, "portable")
+    NAME, simulate=True, only=["*/case/*", "*/dtype/*"], quick=True, kernels="portable."
 )
-test_on_device = needs_device(conformance_test(NAME, jobs=1))
-
-
-def test_the_plugins_own_kernel_rolls_a_vector():
-    x = torch.arange(2500.0)
-    with gems.use(NAME, simulate=True), gems.record() as log:
-        rolled = x.roll(7)
-    assert [call.kernel for call in log.calls] == [f"{NAME}.rotate"]
-    assert torch.equal(rolled, x.roll(7))
+test_on_device = needs_device(conformance_test(NAME, jobs=1, kernels="portable."))
 
 
 def test_every_plan_compiles_for_gfx942():
     compiled = compile_cases(NAME, ("hip", "gfx942", 64))
     kernels = {variant.kernel for variant in compiled}
-    assert {"rocm.rotate", "portable.scatter_atomic", "portable.scatter_sorted"} <= kernels
+    assert {"portable.copy", "portable.scatter_atomic", "portable.scatter_sorted"} <= kernels
     assert all(".wavefront_size: 64" in c.asm["amdgcn"] and c.asm["hsaco"] for c in compiled)
 
 

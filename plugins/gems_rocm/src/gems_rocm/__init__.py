@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gems_core.plugin import Backend, Kernel, hookimpl
+from gems_core.plugin import Backend, hookimpl
 
 from . import hardware
 
@@ -21,12 +21,3 @@ def gems_backend() -> Backend:
         profiles=hardware.PROFILES,
         tables=Path(__file__).with_name("tuning"),
     )
-
-
-@hookimpl
-def gems_kernels(backend: str) -> list[Kernel]:
-    if backend != NAME:
-        return []
-    from .plans import KERNELS
-
-    return KERNELS
