@@ -38,7 +38,8 @@ def test_a_declined_call_follows_the_fallback_policy(operands):
 
 def test_explain_and_prepare_take_the_operator(operands):
     with gems.use("interpreter"), gems.record() as log:
-        assert gems.explain(swiglu, *operands).kernel == "swiglu.gated"
+        explanation = gems.explain(swiglu, *operands)
+        assert (explanation.kernel, explanation.pins) == ("swiglu.gated", ())
         assert not log.calls
         result = gems.prepare(swiglu, *operands)(*operands)
     assert [call.kernel for call in log.calls] == ["swiglu.gated"]
