@@ -192,7 +192,7 @@ def test_a_first_launch_that_fails_goes_to_python_and_a_later_one_raises(acme, d
     expected = x.index_add(0, ROWS, x[:3])
     with gems.use("acme"):
         x.index_add(0, ROWS, x[:3])
-        driver.statuses = [201]
+        driver.statuses = [201, 201]
         assert torch.equal(x.index_add(0, ROWS, x[:3]), expected)
         driver.statuses = [0, 710]
         with pytest.raises(RuntimeError, match="status 710"):

@@ -25,7 +25,7 @@ class Cache {
   }
 
   // Null if there is none. Otherwise `registers` holds the numbers that the route refers to.
-  std::shared_ptr<const Route> find(const Call& call, Registers& registers) {
+  C10_NOINLINE std::shared_ptr<const Route> find(const Call& call, Registers& registers) {
     const size_t family = hash(call.signature, 0), exact = hash(call.inputs, family);
     const std::lock_guard lock(mutex_);
     if (Entry* entry = touch(exact, call.signature, call.inputs)) return entry->routes.front();

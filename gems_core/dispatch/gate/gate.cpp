@@ -59,7 +59,10 @@ class Gate final : public c10::OperatorKernel {
     if (route && route->action != Route::kPython) {
       const Setting inner_calls(in_gems, true);
       if (route->action == Route::kStock) return call_stock(op, keys, stack);
-      if (route->served->run(call, registers, state.device_type, *stack, count)) return;
+      Tensors made;
+      if (route->served->run(call, registers, state.device_type, made)) {
+        return route->served->replace_arguments(*stack, count, registers, call, made);
+      }
     }
     const Setting miss(pending, may_route && !route ? PendingMiss{&state, &call} : PendingMiss{});
     python_.callBoxed(op, keys, stack);
@@ -96,29 +99,21 @@ class Entry final : public c10::OperatorKernel {
   }
 
   template <typename... Args>
-  bool leaves_to_stock(const Args&... args) const {
-    State& state = *state_;
-    if (in_gems || !state.is_enabled) return true;
-    Call call;
-    const Parameter* parameter = state.parameters.data();
+  std::shared_ptr<const Route> find(Call& call, Registers& registers, const Args&... args) const {
+    const Parameter* parameter = state_->parameters.data();
     (call.read(args, *parameter++), ...);
-    return is_left_to_stock(call);
+    call.finish(state_->device_type);
+    return call.is_readable && !*state_->listeners ? state_->cache.find(call, registers) : nullptr;
   }
 
+  bool passes_all_on() const { return in_gems || !state_->is_enabled; }
+  c10::DeviceType device_type() const { return state_->device_type; }
   static Setting<bool> unobserved() { return {in_gems, true}; }
   const c10::SafeKernelFunction* stock() const { return state_->stock ? &*state_->stock : nullptr; }
   const c10::OperatorHandle& op() const { return op_; }
   const c10::KernelFunction& boxed() const { return gate_; }
 
  private:
-  bool is_left_to_stock(Call& call) const {
-    if (!call.is_readable || *state_->listeners) return false;
-    call.finish(state_->device_type);
-    Registers registers;
-    const auto route = state_->cache.find(call, registers);
-    return route && route->action == Route::kStock;
-  }
-
   const std::shared_ptr<State> state_;
   const c10::OperatorHandle op_;
   const c10::KernelFunction gate_;

@@ -23,7 +23,11 @@ class Allocation {
         parts_(words) {}
 
   at::Tensor operator()(const Registers& registers, c10::Device device) const {
-    auto tensor = at::empty_strided(shape_(registers), strides_(registers), at::device(device).dtype(dtype_));
+    // Straight to the device's kernel, as stock's operators allocate.
+    const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype_, at::kStrided, device));
+    const Numbers shape = shape_(registers), strides = strides_(registers);
+    auto tensor = at::_ops::empty_strided::redispatch(
+        keys, c10::fromIntArrayRefSlow(shape), c10::fromIntArrayRefSlow(strides), dtype_, at::kStrided, device, {});
     if (fill_ == kNoFill) return tensor;
     const Numbers parts = parts_(registers);
     if (fill_ == kInt) return tensor.fill_(parts[0]);
@@ -97,9 +101,12 @@ class Result {
       return list;
     }
     if (!number_) return kind_ == kNone ? c10::IValue() : c10::IValue(at::Tensor());
-    const int64_t number = (*number_)(registers), own = call.tensors.size();
-    if (kind_ == kInteger) return number;
-    return number < own ? *call.tensors[number] : made[number - own];
+    return kind_ == kInteger ? c10::IValue((*number_)(registers)) : c10::IValue(tensor(registers, call, made));
+  }
+
+  const at::Tensor& tensor(const Registers& registers, const Call& call, const Tensors& made) const {
+    const size_t slot = (*number_)(registers), own = call.tensors.size();
+    return slot < own ? *call.tensors[slot] : made[slot - own];
   }
 
  private:
@@ -121,9 +128,8 @@ class Served {
         steps_(words.items<Step>()),
         results_(words.items<Result>()) {}
 
-  // Replaces the call's arguments by its results. False if Python should take the call from its start.
-  bool run(const Call& call, const Registers& registers, c10::DeviceType type, c10::Stack& stack,
-           size_t arguments) const {
+  // `made` receives the allocations. False if Python should take the call from its start.
+  C10_NOINLINE bool run(const Call& call, const Registers& registers, c10::DeviceType type, Tensors& made) const {
     if (call.tensors.size() != tensors_) return false;
     // This ends any sharing until written, which is no overlap.
     for (const int64_t slot : written_) call.tensors[slot]->mutable_data_ptr();
@@ -133,7 +139,6 @@ class Served {
 
     const c10::Device device(type, device_);
     const c10::DeviceGuard guard(device);
-    Tensors made;
     bool has_begun = false;
     try {
       for (const auto& allocation : allocations_) {
@@ -151,11 +156,19 @@ class Served {
       if (has_begun && !can_start_again_) throw;
       return false;
     }
+    return true;
+  }
+
+  const at::Tensor& only_result(const Registers& registers, const Call& call, const Tensors& made) const {
+    return results_.front().tensor(registers, call, made);
+  }
+
+  void replace_arguments(c10::Stack& stack, size_t arguments, const Registers& registers, const Call& call,
+                         const Tensors& made) const {
     c10::SmallVector<c10::IValue, 4> results;
     for (const auto& result : results_) results.push_back(result(registers, call, made));
     torch::jit::drop(stack, arguments);
     for (auto& result : results) stack.push_back(std::move(result));
-    return true;
   }
 
  private:

@@ -1,4 +1,4 @@
-// A typed entry in front of the gate, through which a call that is stock's gets there without being boxed.
+// A typed entry in front of the gate, through which a planned call follows its route without being boxed.
 //
 // Boxing and unboxing cost several times the lookup, most of all in a model, where their code is out of the cache.
 // torch has no public way to call a kept kernel unboxed, so this reads private members, and does nothing where
@@ -8,7 +8,7 @@
 #include <ATen/Operators.h>
 #include <torch/library.h>
 
-#include "signature.h"
+#include "route.h"
 
 namespace at::_ops {
 using GemsOverloads = ::std::tuple<GEMS_OVERLOADS>;
@@ -31,9 +31,21 @@ struct Unboxed<Gate, Kept, Return(Args...)> {
   static Return call(c10::OperatorKernel* functor, c10::DispatchKeySet keys, Args... args) {
     const auto gate = c10::intrusive_ptr<Gate>::reclaim_copy(static_cast<Gate*>(functor));  // The call may take it out.
     const Kept* const stock = gate->stock();
-    if (stock && stock->token_ && stock->token_->isValid() && gate->leaves_to_stock(args...)) {
+    const bool has_stock = stock && stock->token_ && stock->token_->isValid();
+    Call call;
+    Registers registers;
+    const auto route = gate->passes_all_on() ? nullptr : gate->find(call, registers, args...);
+    if (has_stock && (route ? route->action == Route::kStock : gate->passes_all_on())) {
       const auto inner_calls = Gate::unobserved();
       return stock->kernel_.template call<Return, Args...>(gate->op(), keys, std::forward<Args>(args)...);
+    }
+    if constexpr (std::is_same_v<std::decay_t<Return>, at::Tensor>) {
+      const auto inner_calls = Gate::unobserved();
+      Tensors made;
+      if (route && route->served && route->served->run(call, registers, gate->device_type(), made)) {
+        // A reference is to one of the call's own tensors, which were read in place.
+        return const_cast<at::Tensor&>(route->served->only_result(registers, call, made));
+      }
     }
     return gate->boxed().template call<Return, Args...>(gate->op(), keys, std::forward<Args>(args)...);
   }
