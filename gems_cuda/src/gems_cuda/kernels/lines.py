@@ -6,7 +6,7 @@ import triton.language as tl
 from gems_core.plugin.language import checked_index, offset, scaled, widen
 from gems_cuda.kernels.addressing import report_bad_index
 from gems_cuda.kernels.cells import as_word, untouched, write_back
-from gems_cuda.kernels.elementwise import is_huge
+from gems_cuda.kernels.scatter_atomic import is_huge
 from gems_cuda.kernels.shared_memory import fetch, put, reserve, update
 
 

@@ -1,7 +1,7 @@
 """The planners. Each problem's kernels are asked in order, and the last takes whatever is left."""
 
 from gems_core.plugin import Copy, Gather, Kernel, Scatter, Truth
-from gems_cuda.plans import copies, elementwise, gathers, lines, onehot, segments, slabs, truths
+from gems_cuda.plans import copies, gathers, lines, onehot, scatter_atomic, segments, slabs, truths
 
 KERNELS = (
     Kernel(copies.TRANSPOSE, Copy, copies.plan_transpose, space=copies.transpose_space),
@@ -13,7 +13,7 @@ KERNELS = (
     Kernel(onehot.NAME, Scatter, onehot.plan, space=onehot.space),
     Kernel(lines.SCATTER, Scatter, lines.plan_scatter, space=lines.space),
     Kernel(slabs.NAME, Scatter, slabs.plan, space=slabs.space),
-    Kernel("cuda.scatter_store", Scatter, elementwise.plan_stores, space=elementwise.space),
-    Kernel(elementwise.ATOMIC, Scatter, elementwise.plan_atomics, space=elementwise.space),
+    Kernel("cuda.scatter_store", Scatter, scatter_atomic.plan_stores, space=scatter_atomic.space),
+    Kernel(scatter_atomic.ATOMIC, Scatter, scatter_atomic.plan_atomics, space=scatter_atomic.space),
     Kernel("cuda.scatter_segments", Scatter, segments.plan, space=segments.space),
 )

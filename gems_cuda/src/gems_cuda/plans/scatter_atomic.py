@@ -23,7 +23,7 @@ from gems_core.plugin import (
     gcd,
     is_contiguous,
 )
-from gems_cuda.kernels import elementwise
+from gems_cuda.kernels import scatter_atomic
 from gems_cuda.plans import tiling
 from gems_cuda.plans.tiling import SECTOR_BYTES, WARP, Shape, Space
 from gems_cuda.plans.traits import (
@@ -185,7 +185,7 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
     }
     grid = (ceil_div(cells, _STAGE_BLOCK),)
     start, finish = (
-        Launch(elementwise.stage, grid, {**staging, "finishing": finishing}, tiling.options(4))
+        Launch(scatter_atomic.stage, grid, {**staging, "finishing": finishing}, tiling.options(4))
         for finishing in (0, 1)
     )
     strides = tuple(dense.get(axis, 0) for axis in range(len(shape)))
@@ -314,5 +314,5 @@ def _scatter(
         "VECTOR": vector,
     }
     return Launch(
-        elementwise.scatter, (ceil_div(total, block),), args, tiling.checked_options(hardware, warps)
+        scatter_atomic.scatter, (ceil_div(total, block),), args, tiling.checked_options(hardware, warps)
     )
