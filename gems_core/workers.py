@@ -72,6 +72,9 @@ class WorkerPool(Generic[Job, Answer]):
                             workers.remove(worker)
 
     def close(self) -> None:
+        # A process takes seconds to let go of a device, so all begin together.
+        for worker in self._workers:
+            worker.pipe.close()
         for worker in self._workers:
             worker.stop(0 if worker.busy else _EXIT_TIMEOUT_S)
         self._workers.clear()

@@ -123,3 +123,8 @@ def test_cpu_tensors_are_left_alone(observed):
 def test_disabling_restores_the_device(observed):
     stock = {"roll": {"gems": [], "device": ["kernel"]}, "index_reduce": {"gems": [], "device": ["fallback"]}}
     assert observed["before"] == observed["after"] == stock
+
+
+def test_a_device_with_no_kernel_of_its_own_is_served(observed):
+    assert observed["bare"] == observed["enabled"]["roll"]
+    assert observed["bare"]["gems"][0].startswith("ascend.")

@@ -185,8 +185,18 @@ without_torch_function = torch._C.DisableTorchFunction
 def with_python_warnings(operator: Any) -> Callable[..., Any]:
     """`operator` under a binding, without which ``torch.ops`` prints C++ warnings past any filter."""
 
+    # The binding cannot give a warning while a Python error is passing through it.
+    def outcome(*args: Any, **kwargs: Any) -> tuple[Any, Exception | None]:
+        try:
+            return operator(*args, **kwargs), None
+        except Exception as error:
+            return None, error
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        return torch._C._disabled_torch_function_impl(operator, (), args, kwargs)
+        result, error = torch._C._disabled_torch_function_impl(outcome, (), args, kwargs)
+        if error:
+            raise error
+        return result
 
     call.__name__ = operator.__name__
     return call

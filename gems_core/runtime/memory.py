@@ -24,17 +24,20 @@ class Place(NamedTuple):
     dtype: torch.dtype
     elements: int
     alignment: int
+    is_inside: bool = False
+    """It points past its operand's start, so a kernel may step back from it."""
 
     @property
     def is_within_2_gib(self) -> bool:
-        return self.elements * self.dtype.itemsize < 2**31
+        """AMD's compiler then uses offsets of 32 bits without a sign."""
+        return not self.is_inside and self.elements * self.dtype.itemsize < 2**31
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         start = (tensor.storage_offset() * tensor.element_size() + self.offset) // self.dtype.itemsize
         view: Any = tensor.new_empty(0, dtype=self.dtype)
         view.set_(tensor.untyped_storage(), start, (self.elements,), (1,))
         # Triton asks for both. torch's own `data_ptr` would copy a tensor that is shared until written.
-        address, reach = const_data_ptr(view), self.elements * self.dtype.itemsize
+        address, reach = const_data_ptr(view), 0 if self.is_within_2_gib else 2**31
         view.data_ptr, view.ptr_range = lambda: address, lambda: reach
         return view
 
@@ -61,6 +64,5 @@ class Memory:
         operand, width = self.operands[value.operand], value.dtype.itemsize
         offset = value.offset * width
         alignment = specialize(gcd(operand.alignment, offset))
-        return Place(
-            operand.slot, operand.offset + offset, value.dtype, (operand.span - offset) // width, alignment
-        )
+        elements = (operand.span - offset) // width
+        return Place(operand.slot, operand.offset + offset, value.dtype, elements, alignment, bool(offset))

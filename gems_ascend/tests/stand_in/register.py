@@ -111,4 +111,7 @@ with (
     report["cpu"] = len(on_cpu.calls)
     gems.disable()
     report["after"] = {name: observe(name) for name in ("roll", "index_reduce")}
+    torch_npu.lose_operators()
+    with gems.use():
+        report["bare"] = observe("roll")
 print(json.dumps(report))

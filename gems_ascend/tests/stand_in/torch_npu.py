@@ -106,7 +106,7 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
-_kernels, _fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+_kernels, _operators, _fallback = (torch.library.Library(name, "IMPL") for name in ("aten", "aten", "_"))
 for _op, _kernel in (
     (aten.empty.memory_format, _empty),
     (aten.empty_strided.default, _empty_strided),
@@ -120,7 +120,13 @@ for _op in (
     aten.index_fill.int_Scalar,
     aten.index_put.default,
 ):
-    _kernels.impl(_op, functools.partial(_run_on_host, "kernel", _op), "PrivateUse1")
+    _operators.impl(_op, functools.partial(_run_on_host, "kernel", _op), "PrivateUse1")
 for _op in (aten.set_.source_Storage_storage_offset, aten.view.default, aten.as_strided.default):
     _kernels.impl(_op, lambda *args, op=_op: op.redispatch(_CPU, *args), "PrivateUse1")
 _fallback.fallback(lambda op, *args, **kwargs: _run_on_host("fallback", op, *args, **kwargs), "PrivateUse1")
+
+
+def lose_operators():
+    """From now on the device can only allocate, view and copy, as a new chip can."""
+    _operators._destroy()
+    _fallback._destroy()

@@ -6,7 +6,7 @@ from gems_core.plugin import Backend, hookimpl
 
 from . import hardware
 
-GEMS_API = ">=1,<2"
+GEMS_API = ">=1.1,<2"
 NAME = "rocm"
 
 
