@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gems_core.bench.calls import BenchCall, rare, uniform
 from gems_core.bench.models import Step
@@ -67,7 +69,9 @@ class ChangingStep:
                 output.backward()
             return output.detach()
 
-        outcome = Step(without_update, dict(self.model.named_parameters())).outcome()
+        # Tokens must be equal, so they come from the one attention kernel whose bits always repeat.
+        with contextlib.nullcontext() if self.optimizer else sdpa_kernel(SDPBackend.MATH):
+            outcome = Step(without_update, dict(self.model.named_parameters())).outcome()
         self.model.zero_grad()
         return outcome
 

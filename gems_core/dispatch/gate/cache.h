@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include <array>
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <unordered_map>
@@ -24,21 +26,22 @@ class Cache {
     all().caches.erase(this);
   }
 
+  // Whether `find` has lately left this very call to stock. It takes no lock and reads one line of memory, which
+  // most small calls need and no more. Equal hashes could only send another call to stock.
+  bool was_left_to_stock(const Call& call) const {
+    const size_t mark = mark_of(call);
+    return left_to_stock_[mark >> kMarkShift].load(std::memory_order_relaxed) == mark;
+  }
+
   // Null if there is none. Otherwise `registers` holds the numbers that the route refers to.
   C10_NOINLINE std::shared_ptr<const Route> find(const Call& call, Registers& registers) {
-    const size_t family = hash(call.signature, 0), exact = hash(call.inputs, family);
     const std::lock_guard lock(mutex_);
-    if (Entry* entry = touch(exact, call.signature, call.inputs)) return entry->routes.front();
-    Entry* entry = touch(family, call.signature, {});
-    if (!entry) return nullptr;
-    auto& routes = entry->routes;
-    for (auto route = routes.begin(); route != routes.end(); ++route) {
-      if ((*route)->program.evaluate(call.inputs.data(), registers)) {
-        std::rotate(routes.begin(), route, route + 1);
-        return routes.front();
-      }
+    auto route = search(call, registers);
+    if (route && route->action == Route::kStock) {
+      const size_t mark = mark_of(call);
+      left_to_stock_[mark >> kMarkShift].store(mark, std::memory_order_relaxed);
     }
-    return nullptr;
+    return route;
   }
 
   void store(const Call& call, std::shared_ptr<const Route> route, bool is_template) {
@@ -58,6 +61,7 @@ class Cache {
 
   void clear() {
     const std::lock_guard lock(mutex_);
+    for (auto& mark : left_to_stock_) mark.store(0, std::memory_order_relaxed);
     by_hash_.clear();
     entries_.clear();
   }
@@ -68,7 +72,7 @@ class Cache {
   }
 
  private:
-  static constexpr size_t kMaxEntries = 4096, kMaxTemplates = 32;
+  static constexpr size_t kMaxEntries = 4096, kMaxTemplates = 32, kMarkShift = 64 - 6;
 
   struct Entry {
     size_t hash;
@@ -101,6 +105,23 @@ class Cache {
     return seed;
   }
 
+  static size_t mark_of(const Call& call) { return hash(call.inputs, hash(call.signature, 0)) | 1; }
+
+  std::shared_ptr<const Route> search(const Call& call, Registers& registers) {
+    const size_t family = hash(call.signature, 0), exact = hash(call.inputs, family);
+    if (Entry* entry = touch(exact, call.signature, call.inputs)) return entry->routes.front();
+    Entry* entry = touch(family, call.signature, {});
+    if (!entry) return nullptr;
+    auto& routes = entry->routes;
+    for (auto route = routes.begin(); route != routes.end(); ++route) {
+      if ((*route)->program.evaluate(call.inputs.data(), registers)) {
+        std::rotate(routes.begin(), route, route + 1);
+        return routes.front();
+      }
+    }
+    return nullptr;
+  }
+
   // The entry, now the one used last; null if there is none.
   Entry* touch(size_t key, c10::IntArrayRef signature, c10::IntArrayRef inputs) {
     const auto found = by_hash_.find(key);
@@ -117,6 +138,7 @@ class Cache {
     by_hash_.erase(found);
   }
 
+  std::array<std::atomic<size_t>, size_t{1} << (64 - kMarkShift)> left_to_stock_{};
   std::mutex mutex_;
   std::list<Entry> entries_;  // The one used last comes first.
   Index by_hash_;

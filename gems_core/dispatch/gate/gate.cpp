@@ -98,14 +98,16 @@ class Entry final : public c10::OperatorKernel {
     gate_.callBoxed(op, keys, stack);
   }
 
+  // False if only Python may take the call.
   template <typename... Args>
-  std::shared_ptr<const Route> find(Call& call, Registers& registers, const Args&... args) const {
+  bool read(Call& call, const Args&... args) const {
     const Parameter* parameter = state_->parameters.data();
     (call.read(args, *parameter++), ...);
     call.finish(state_->device_type);
-    return call.is_readable && !*state_->listeners ? state_->cache.find(call, registers) : nullptr;
+    return call.is_readable && !*state_->listeners;
   }
 
+  Cache& cache() const { return state_->cache; }
   bool passes_all_on() const { return in_gems || !state_->is_enabled; }
   c10::DeviceType device_type() const { return state_->device_type; }
   static Setting<bool> unobserved() { return {in_gems, true}; }

@@ -29,16 +29,21 @@ struct Unboxed;
 template <typename Gate, typename Kept, typename Return, typename... Args>
 struct Unboxed<Gate, Kept, Return(Args...)> {
   static Return call(c10::OperatorKernel* functor, c10::DispatchKeySet keys, Args... args) {
-    const auto gate = c10::intrusive_ptr<Gate>::reclaim_copy(static_cast<Gate*>(functor));  // The call may take it out.
+    Gate* const gate = static_cast<Gate*>(functor);
     const Kept* const stock = gate->stock();
-    const bool has_stock = stock && stock->token_ && stock->token_->isValid();
+    const bool passes_on = gate->passes_all_on();
     Call call;
     Registers registers;
-    const auto route = gate->passes_all_on() ? nullptr : gate->find(call, registers, args...);
-    if (has_stock && (route ? route->action == Route::kStock : gate->passes_all_on())) {
+    const bool may_route = !passes_on && gate->read(call, args...);
+    const bool was_stocks = may_route && gate->cache().was_left_to_stock(call);
+    const auto route = may_route && !was_stocks ? gate->cache().find(call, registers) : nullptr;
+    const bool is_stocks = passes_on || was_stocks || (route && route->action == Route::kStock);
+    if (is_stocks && stock && stock->token_ && stock->token_->isValid()) {
       const auto inner_calls = Gate::unobserved();
-      return stock->kernel_.template call<Return, Args...>(gate->op(), keys, std::forward<Args>(args)...);
+      const c10::OperatorHandle op = gate->op();
+      return stock->kernel_.template call<Return, Args...>(op, keys, std::forward<Args>(args)...);
     }
+    const auto alive = c10::intrusive_ptr<Gate>::reclaim_copy(gate);  // The call may take it out.
     if constexpr (std::is_same_v<std::decay_t<Return>, at::Tensor>) {
       const auto inner_calls = Gate::unobserved();
       Tensors made;
