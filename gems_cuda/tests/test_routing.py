@@ -55,6 +55,7 @@ CHOICES = {
     "wide rows are sorted": (update(REDUCE, (64, 2**16), 0, 200, "mean"), "cuda.scatter_segments"),
     "short lines are stored": (update(COPY, (2**18, 64), 1, 64), "cuda.scatter_store"),
     "sparse 16-bit sums": (update(ADD, (2**24,), 0, 2**23, dtype=torch.bfloat16), None),
+    "16-bit sums that crowd the cache": (update(ADD, (2**23,), 0, 2**24, dtype=torch.float16), None),
     "sparse short rows": (update(ADD, (2**18, 48), 0, 2**19, dtype=torch.bfloat16), None),
     "totals past the cache": (update(REDUCE, (2**24,), 0, 2**24, "mean", dtype=torch.float16), None),
     "crowded 16-bit sums": (update(ADD, (2**10,), 0, 2**23, dtype=torch.bfloat16), "cuda.scatter_atomic"),

@@ -93,7 +93,9 @@ def _outgrows_the_cache(problem: Scatter, hardware: Hardware) -> bool:
     cells = problem.extent * problem.stride
     held = cells * problem.accumulator.itemsize * (2 if problem.reduce == "mean" else 1)
     lone = problem.row_length * problem.width < SECTOR_BYTES
-    return lone and cells * problem.width <= (hardware.cache_bytes or 0) < held
+    cache = hardware.cache_bytes or 0
+    # Totals that fill over half the cache already lose to stock's sum, which is a single pass.
+    return lone and cells * problem.width <= cache < held * (2 if stock_adds_in_place(problem) else 1)
 
 
 def _repays_sorting(problem: Scatter, direct: bool, hardware: Hardware) -> bool:
