@@ -11,8 +11,10 @@ import venv
 import zipfile
 from pathlib import Path
 
+import importlib_metadata
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PLUGINS = [
@@ -183,3 +185,10 @@ def test_the_guide_measures_its_kernel_on_a_gpu(shell, work, dist):
         follow(heading, shell, work)
     with zipfile.ZipFile(next(work.glob("dist/*.whl"))) as wheel:
         assert "gems_acme/tuning/acme-1.json" in wheel.namelist()
+
+
+@pytest.mark.parametrize(("python", "is_needed"), [("3.11", True), ("3.12", False)])
+def test_the_check_extra_brings_setuptools_where_pytorchs_samples_import_it(python, is_needed):
+    wanted = map(Requirement, importlib_metadata.requires("gems-core"))
+    (setuptools,) = (requirement for requirement in wanted if requirement.name == "setuptools")
+    assert setuptools.marker.evaluate({"extra": "check", "python_version": python}) == is_needed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -24,8 +25,7 @@ def new_registrar(namespace: str, line: int) -> Any:
 
 def registrations(name: str, key: str) -> list[str]:
     """A line for each kernel that an overload has at exactly this dispatch key, the one in force first."""
-    lines = torch._C._dispatch_dump(name).splitlines()
-    return [line for line in lines if line.startswith((f"{key}:", f"{key} "))]
+    return re.findall(rf"\n({key}[: ].*)", torch._C._dispatch_dump(name))
 
 
 def has_computed_kernel(name: str, key: str) -> bool:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from gems_core.planning.calls import Call, Signature, describe
 from gems_core.planning.kernels import Choices
 from gems_core.planning.planner import Planner
-from gems_core.planning.routes import Route, Served
+from gems_core.planning.routes import Route, Served, same_route
 from gems_core.plugin.lowering import SIZE_OVERFLOWS
 from gems_core.symbolic import Template
+from gems_core.symbolic.instructions import double_bits
 
 Instantiate = Callable[[Template[Route], Sequence[int]], Route | None]
 
@@ -39,10 +40,7 @@ def check_templates(
     for inputs in _relatives(call.signature, call.inputs, random.Random(seed), count):
         fresh = planner.route(inputs)
         replayed = [route for template in templates if (route := instantiate(template, inputs))]
-        # By their text too, since 0.0 equals -0.0 and NaN equals nothing.
-        if wrong := next(
-            (route for route in replayed if route != fresh and repr(route) != repr(fresh)), None
-        ):
+        if wrong := next((route for route in replayed if not same_route(route, fresh)), None):
             arguments = _arguments(call.signature, inputs)
             found.fault = f"a template gives {wrong}\nwhere planning gives {fresh}\nfor {arguments}"
             break
@@ -120,8 +118,10 @@ def _resized(axes: list[tuple[int, int]], sizes: dict[int, int]) -> list[int]:
 
 
 def _other_number(number: int, rng: random.Random) -> int:
-    if rng.random() < 0.6:
+    if (draw := rng.random()) < 0.6:
         return number
+    if draw > 0.9:  # Too large for a narrow dtype.
+        return double_bits(1e9) if abs(number) > _SIGN_AND_EXPONENT // 8 else 70_000
     # A float is among the inputs as its bits, of which these change the value by up to a factor of 16.
     return (
         number ^ rng.getrandbits(54)

@@ -45,7 +45,8 @@ class _Override:
         self._keys = dispatcher.key_set(key)
         self._stock: Any = None
         self._beneath: list[str] | None = None
-        self._own_line = ""
+        self._own_lines: dict[bool, str] = {}
+        """How the dispatcher lists it, with a gate and without. Asking is slow."""
         self._tensor_positions = [i for i, p in enumerate(overload.schema.parameters) if p.kind == "Tensor"]
 
     @property
@@ -106,7 +107,8 @@ class _Override:
         if self.gate:
             self.gate.register()
             self.gate.reset(self.router is not None)
-        self._own_line = dispatcher.registrations(self.name, self.key)[0]
+        if bool(self.gate) not in self._own_lines:
+            self._own_lines[bool(self.gate)] = dispatcher.registrations(self.name, self.key)[0]
 
     def can_serve(self, overload: Overload, libraries: Libraries | None) -> bool:
         """Whether its gate, or its lack of one, will do."""
@@ -139,7 +141,10 @@ class _Override:
             return self._is_on_top() and self.remove()
 
     def _is_on_top(self) -> bool:
-        return self.is_registered and dispatcher.registrations(self.name, self.key)[0] == self._own_line
+        return (
+            self.is_registered
+            and dispatcher.registrations(self.name, self.key)[0] in self._own_lines.values()
+        )
 
     def _unregister(self) -> None:
         if self.gate:
@@ -208,4 +213,6 @@ def _other_threads_busy() -> bool:
     """Whether another thread is doing anything but wait inside the `threading` module."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    return any(frame.f_code.co_filename != threading.__file__ for frame in frames.values())
+    # A thread whose target is a C function shows `Thread.run` as its last frame.
+    codes = (frame.f_code for frame in frames.values())
+    return any(code.co_filename != threading.__file__ or code.co_name == "run" for code in codes)

@@ -79,11 +79,22 @@ class Call:
         if isinstance(value, Tensor):
             if may_be_on_host and value.is_cpu and not value.dim():
                 return HostScalar, value.dtype, self._read(value.item(), False)
-            shape, address = value.shape, const_data_ptr(value) | MAX_ALIGNMENT
+            shape, address = value.shape, const_data_ptr(value)
+            # FSDP frees a parameter's storage and keeps its shape.
+            is_freed = address == value.storage_offset() * value.element_size() and value.numel() > 0
+            address |= MAX_ALIGNMENT
             self.tensors.append(value)
             self.inputs += shape
             self.inputs += value.stride()
-            return Operand, len(shape), value.dtype, address & -address, value.device, is_lazy(value)
+            return (
+                Operand,
+                len(shape),
+                value.dtype,
+                address & -address,
+                value.device,
+                is_lazy(value),
+                is_freed,
+            )
         if isinstance(value, list | tuple):
             return tuple, *[self._read(item, may_be_on_host) for item in value]
         if value is None or kind is bool:
@@ -132,10 +143,11 @@ def describe(signature: Signature, number: Callable[[int, bool], Any]) -> Descri
             described.obstacles.append(f"gems cannot plan for a {kind[1]}")
         if kind[0] is not Operand:
             return kind[1]
-        _, rank, dtype, alignment, device, lazy = kind
+        _, rank, dtype, alignment, device, lazy, is_freed = kind
         obstacles = {
             "an operand has named axes, or is a lazily conjugated, negated or zero view": lazy,
             "the operands are on different devices": device != signature.device,
+            "an operand's storage has been freed": is_freed,
             "an operand is misaligned": alignment < min(dtype.itemsize, 8),
         }
         described.obstacles.extend(reason for reason, holds in obstacles.items() if holds)

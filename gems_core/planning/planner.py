@@ -15,7 +15,7 @@ from gems_core.planning.calls import Described, Signature, Stock, describe
 from gems_core.planning.kernels import Choices, offers
 from gems_core.planning.lowering import Lowered, lower, size_of
 from gems_core.planning.recording import CallRecord, Outcome
-from gems_core.planning.routes import Declined, Route, Served
+from gems_core.planning.routes import Declined, Route, Served, same_route
 from gems_core.planning.stock import implements_dtype
 from gems_core.plugin import Launch, Plan, Pointer, require
 from gems_core.plugin.lowering import Allocation, BoundProblem
@@ -67,7 +67,7 @@ class Planner:
         try:
             traced = self._route(describe(self._signature, tape.input))
             # This comparison also guards a number that `map_traced` misses in a plugin's own class.
-            if map_traced(value_of, traced) == route:
+            if same_route(map_traced(value_of, traced), route):
                 return Template(tape, traced)
             self.untraced = (
                 "a planner or lowering that gives another plan for traced sizes, as after `type(size)`"

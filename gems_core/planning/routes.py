@@ -43,6 +43,11 @@ class Served(NamedTuple):
 Route = Served | Declined
 
 
+def same_route(first: Route, second: Route) -> bool:
+    # By their text too, since a NaN among the scalars equals nothing.
+    return first == second or repr(first) == repr(second)
+
+
 class OutOfScratch(Exception):
     """Memory ran out in time for a plan with less scratch to start again."""
 

@@ -72,6 +72,10 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "float_single_bits": lambda value, _: struct.unpack("i", c_float(value))[0],
 }
 
+CONVERSIONS = ("cast", "float_cast", "float_floor")
+"""These raise for a value that does not fit."""
+PARTIAL = ("floordiv", "mod", "float_truediv", "lshift", "rshift")
+"""These raise for some values of their right operand."""
 MISSES = (ValueError, ArithmeticError)
 """What an operation raises for inputs that a template does not serve."""
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from gems_core.symbolic.instructions import MISSES, OPERATIONS, Instruction
+from gems_core.symbolic.instructions import CONVERSIONS, MISSES, OPERATIONS, PARTIAL, Instruction
 from gems_core.symbolic.tape import Tape, Traced, simplified
 from gems_core.symbolic.trees import map_traced, parts_of
 
@@ -96,5 +96,11 @@ def _needed(
     for number, guard in enumerate(guards, len(tape.values)):
         include(guard.left, guard.right)
         steps[number] = guard
-    include(*results)
+    # Code may have run an instruction only to see whether it raises.
+    include(*results, *(at for at, instruction in tape.instructions.items() if _may_raise(tape, instruction)))
     return constants, steps
+
+
+def _may_raise(tape: Tape, instruction: Instruction) -> bool:
+    right_varies = instruction.right < tape.input_count or instruction.right in tape.instructions
+    return instruction.operation in CONVERSIONS or (instruction.operation in PARTIAL and right_varies)

@@ -105,6 +105,18 @@ def test_changing_settings_while_a_thread_runs_stacks_up_no_kernels(driver, x, m
     assert len(set(depths)) == 1 and driver.launches == 3
 
 
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_tensor_whose_storage_was_freed_gets_stocks_error(start, either_runner, acme):
+    whole, freed = (torch.ones(5, 8)[start : start + 4] for _ in range(2))
+    freed.untyped_storage().resize_(0)
+    with gems.use("acme"):
+        whole.roll(1, 0)
+        with pytest.raises(RuntimeError, match="storage"):
+            freed.roll(1, 0)
+        whole.roll(1, 0)
+    assert acme.launched
+
+
 def test_a_subclass_sees_one_call_as_it_does_without_gems(either_runner, acme, x):
     class Counting(torch.Tensor):
         @classmethod

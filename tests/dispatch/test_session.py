@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,6 +35,20 @@ def test_disable_restores_the_dispatcher(x, outcomes, monkeypatch):
         x.roll(1)
         assert dispatch_tables() == before
         assert outcomes() == [("roll", "served")]
+
+
+def test_a_thread_that_runs_a_c_function_counts_as_busy(monkeypatch):
+    held = threading.Lock()
+    with held:
+        thread = threading.Thread(target=held.acquire)
+        thread.start()
+        while (frame := sys._current_frames()[thread.ident]).f_code.co_name != "run":
+            time.sleep(0.001)
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "_current_frames", lambda: {threading.get_ident(): None, thread.ident: frame})
+            is_busy = overrides._other_threads_busy()
+    thread.join()
+    assert is_busy
 
 
 def test_enabling_warns_of_nothing():

@@ -183,12 +183,35 @@ def test_a_new_scalar_is_patched_in_at_launch(backend, name, built, request, x, 
     assert all(torch.equal(result.cpu(), wanted) for result, wanted in zip(results, expected, strict=True))
 
 
-def test_a_scalar_that_does_not_fit_is_stocks_error_whatever_came_before(either_runner, x):
-    small = x.to(torch.int8)
-    with gems.use("acme"):
-        assert [small.masked_fill(x > 0, n)[1, 1] for n in (1, 2, 3, 127)] == [1, 2, 3, 127]
+ROWS = torch.tensor([1, 0])
+WITH_A_SCALAR = {
+    "masked_fill": lambda x, value: x.masked_fill(x > 0, value),
+    "index_add": lambda x, value: x.index_add(0, ROWS, x[:2], alpha=value),
+    "index_fill": lambda x, value: x.index_fill(0, ROWS, value),
+    "scatter": lambda x, value: x.scatter(0, ROWS[:, None], value),
+}
+
+
+@pytest.mark.parametrize("op", WITH_A_SCALAR)
+@pytest.mark.parametrize(
+    ("dtype", "values"), [(torch.int8, (2, 3, 4, 127, 300)), (torch.float16, (1.5, 2.5, 3.5, -1e9))]
+)
+def test_a_scalar_that_does_not_fit_is_stocks_error_whatever_came_before(
+    op, dtype, values, either_runner, acme
+):
+    x, call, (*fitting, too_large) = torch.ones(4, 6, dtype=dtype), WITH_A_SCALAR[op], values
+    expected = [call(x, value) for value in fitting]
+    with gems.use("acme", routing="always", check_indices=False):
+        assert all(map(torch.equal, [call(x, value) for value in fitting], expected)) and acme.launched
         with pytest.raises(RuntimeError, match="without overflow"):
-            small.masked_fill(x > 0, 300)
+            call(x, too_large)
+
+
+def test_a_division_that_is_only_tried_is_still_a_guard():
+    tape = Tape([6, 3])
+    tape.input(0, True) // tape.input(1, True)
+    template = Template(tape, "divisible")
+    assert [template.instantiate(inputs) for inputs in ([8, 2], [8, 0])] == ["divisible", None]
 
 
 @triton.jit

@@ -136,6 +136,7 @@ class Call {
       is_readable = false;
       return;
     }
+    is_readable &= tensor.storage().data() || !tensor.numel();  // Its storage may have been freed.
     const auto dtype = tensor.scalar_type();
     const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
     if (is_wrapped || (may_be_on_host && tensor.is_cpu() && tensor.dim() == 0)) {
@@ -144,6 +145,7 @@ class Call {
       if (is_readable) read_number(tensor.item());
       return;
     }
+    if (!is_readable) return;
     const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) | kMaxAlignment;
     const int64_t traits = kTensor | static_cast<int64_t>(dtype) << 8 | (address & -address) << 16 |
                            tensor.dim() << 24 | int64_t{tensor.get_device() + 1} << 40;
