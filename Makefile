@@ -4,6 +4,9 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 JOBS ?= 2
 
+# The tests start many interpreters, and each would otherwise compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check
 PLUGINS := $(dir $(wildcard gems_*/pyproject.toml plugins/*/pyproject.toml))
