@@ -131,6 +131,11 @@ class Plugins:
             self.operators.setdefault(declared.name, []).append(declared)
         return tuple(dict.fromkeys(declared.name for declared in declarations))
 
+    def drawn(self) -> dict[str, tuple[Operator, ...]]:
+        """By name, the declarations that have a `draw`."""
+        found = {name: tuple(each for each in all_ if each.draw) for name, all_ in self.operators.items()}
+        return {name: declarations for name, declarations in found.items() if declarations}
+
     def named(self, name: str) -> Plugin:
         first, *others = (plugin for plugin in self.found if plugin.name == name)
         if others:

@@ -10,20 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gems_core.backends.discovery import plugins
 from gems_core.bench.calls import BenchCall
 from gems_core.checking.reference import results_of
 from gems_core.direct.intercept import capture
-from gems_core.planning.calls import Call, map_tensors, tensors_of
+from gems_core.planning.calls import Call, map_tensors, tensors_of, with_device
 from gems_core.plugin import Draw, Operator
 from gems_core.plugin.operators import Arguments
 from gems_core.plugin.schemas import schema_of
-
-
-def drawn_operators() -> dict[str, tuple[Operator, ...]]:
-    """By name, the installed declarations that have a `draw`."""
-    found = {name: tuple(each for each in all_ if each.draw) for name, all_ in plugins().operators.items()}
-    return {name: declarations for name, declarations in found.items() if declarations}
 
 
 def typical_call(operator: Operator, draw: Draw) -> Call:
@@ -39,10 +32,7 @@ def call_of(operator: Operator, arguments: Arguments, in_place: bool = False) ->
     """The call of whichever overload takes `arguments`. It is not run."""
     (args, kwargs), schemas = arguments, [schema_of(function) for function in operator.functions]
     schema = next((each for each in schemas if in_place and each.in_place), schemas[0])
-    if not tensors_of(args, kwargs) and any(p.name == "device" for p in schema.inputs):
-        kwargs = {**kwargs, "device": torch.get_default_device()}
-    packet = getattr(getattr(torch.ops, schema.namespace), schema.name.partition(".")[0])
-    return capture(packet, args, kwargs)
+    return capture(schema.packet, args, with_device(schema, args, kwargs, torch.get_default_device()))
 
 
 def with_tensors(call: Call, tensors: Sequence[Tensor]) -> Call:

@@ -9,8 +9,9 @@ from random import Random
 
 import torch
 
+from gems_core.backends.discovery import plugins
 from gems_core.bench.calls import BenchCall
-from gems_core.bench.drawn import bench_call, drawn_operators, typical_call
+from gems_core.bench.drawn import bench_call, typical_call
 from gems_core.plugin import Draw, Operator
 
 CALLS_PER_OPERATOR = 12
@@ -28,13 +29,13 @@ class RandomCalls(Mapping[str, Make]):
     """It is filled on use, so that importing it loads no plugin."""
 
     def __getitem__(self, name: str) -> Make:
-        return _workloads(drawn_operators().get(name.partition("/")[0], ()))[name]
+        return _workloads(plugins().drawn().get(name.partition("/")[0], ()))[name]
 
     def __iter__(self) -> Iterator[str]:
-        return (name for declarations in drawn_operators().values() for name in _workloads(declarations))
+        return (name for declarations in plugins().drawn().values() for name in _workloads(declarations))
 
     def __len__(self) -> int:
-        return CALLS_PER_OPERATOR * len(drawn_operators())
+        return CALLS_PER_OPERATOR * len(plugins().drawn())
 
 
 @functools.cache

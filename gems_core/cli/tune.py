@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
+from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve
 from gems_core.bench import workloads
-from gems_core.bench.drawn import drawn_operators
 from gems_core.cli.options import Backend, Json, Profile, Simulate
 from gems_core.errors import BackendError, ConfigError
 from gems_core.tuning import runner
@@ -70,7 +70,7 @@ def tune(
         cause = "a simulator's times say nothing about speed" if target.simulated else "--check times nothing"
         raise ConfigError(f"{cause}, so there is no table for --output or --thresholds")
 
-    cases, operators, drawn = [], [], list(drawn_operators())
+    cases, operators, drawn = [], [], list(plugins().drawn())
     if thresholds:
         operators = workloads.matching(drawn, workloads.split_names(patterns or ()), ", ".join(drawn))
     else:

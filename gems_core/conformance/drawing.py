@@ -7,8 +7,9 @@ import torch
 
 from gems_core._compat.torch_private import with_python_warnings
 from gems_core.backends.discovery import plugins
-from gems_core.conformance.checks import DEVICE, Call, leaves
+from gems_core.conformance.checks import DEVICE, Call
 from gems_core.conformance.observe import observe
+from gems_core.planning.calls import with_device
 from gems_core.plugin import Operator
 from gems_core.plugin.schemas import Schema, schema_of, writing_forms
 from gems_core.samples.draw import Draw
@@ -16,8 +17,8 @@ from gems_core.samples.draw import Draw
 FORMS = ("functional", "in_place", "out")
 
 
-def drawn_declarations(op: str) -> list[Operator]:
-    return [operator for operator in plugins().operators[op] if operator.draw]
+def drawn_declarations(op: str) -> tuple[Operator, ...]:
+    return plugins().drawn().get(op, ())
 
 
 def reductions_of(op: str) -> tuple[str, ...]:
@@ -41,26 +42,20 @@ def draw_call(op: str, draw: Draw, form: str | None = None) -> Call:
     assert operator.draw is not None
     args, kwargs = operator.draw(draw)
     schema = _schemas(operator, form)[0] if form else schema_of(operator.functions[0])
-    call = call_of(operator, packet_of(schema), args, kwargs, draw.reduction not in (None, "assign"))
+    call = call_of(
+        operator, with_python_warnings(schema.packet), args, kwargs, draw.reduction not in (None, "assign")
+    )
     return _with_outs(call, _schemas(operator, form), draw) if form == "out" else call
 
 
 def call_of(
     operator: Operator, function: Any, args: Any, kwargs: dict[str, Any], rounds: bool = False
 ) -> Call:
-    """A call with no tensor is told its device."""
-    has_tensor = any(isinstance(value, torch.Tensor) for _, value in leaves((args, kwargs)))
-    if not has_tensor and any(p.name == "device" for p in schema_of(operator.functions[0]).inputs):
-        kwargs = {**kwargs, "device": DEVICE}
+    kwargs = with_device(schema_of(operator.functions[0]), args, kwargs, DEVICE)
     rounds = rounds or operator.tolerance > 0
     return Call(
         function, tuple(args), kwargs, rounds, reference=operator.reference, tolerance=operator.tolerance
     )
-
-
-def packet_of(schema: Schema) -> Any:
-    """The function that picks among the operator's overloads by its arguments."""
-    return with_python_warnings(getattr(getattr(torch.ops, schema.namespace), schema.name.partition(".")[0]))
 
 
 def _schemas(operator: Operator, form: str) -> list[Schema]:

@@ -179,7 +179,7 @@ def direct_operators() -> Mapping[str, DirectOperator]:
 
 @functools.lru_cache(maxsize=1)
 def _direct_operators(installed: Plugins, count: int) -> dict[str, DirectOperator]:
-    named = ((overload.name.partition(".")[0], overload) for overload in installed.overloads.values())
+    named = ((overload.schema.base_name, overload) for overload in installed.overloads.values())
     return {
         name: DirectOperator(overload.schema.namespace, name, overload.operator.flags)
         for name, overload in named

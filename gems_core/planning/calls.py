@@ -14,6 +14,7 @@ from torch import Tensor
 from gems_core._compat.torch_private import const_data_ptr, is_lazy
 from gems_core.operators.registry import Overload
 from gems_core.plugin import HostScalar, Operand
+from gems_core.plugin.schemas import Schema
 from gems_core.problems.layout import MAX_ALIGNMENT
 from gems_core.symbolic.instructions import INT64, double_bits
 from gems_core.symbolic.tape import apply
@@ -176,6 +177,12 @@ def tensors_of(args: Args, kwargs: Kwargs, kind: Any = Tensor) -> list[Any]:
     tensors: list[Any] = []
     map_tensors(tensors.append, args, kwargs, kind)
     return tensors
+
+
+def with_device(schema: Schema, args: Args, kwargs: Kwargs, device: torch.device) -> dict[str, Any]:
+    """`kwargs`, with `device` added for a call that has no tensor to say where it runs."""
+    is_needed = not tensors_of(args, kwargs) and any(p.name == "device" for p in schema.inputs)
+    return {**kwargs, "device": device} if is_needed else dict(kwargs)
 
 
 def map_written(

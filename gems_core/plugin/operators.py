@@ -101,14 +101,14 @@ class Operator:
     @property
     def name(self) -> str:
         """As settings and reports have it."""
-        return schema_of(self.functions[0]).name.partition(".")[0]
+        return schema_of(self.functions[0]).base_name
 
 
 def _unmet(function: Any, schema: Schema) -> str | None:
     """The first thing that routing needs of an operator, and that `function` lacks."""
     kinds = ("Tensor", "Optional[Tensor]", "List[Tensor]", "int")
     needs = {
-        "is named in lower case": is_name(schema.name.partition(".")[0]),
+        "is named in lower case": is_name(schema.base_name),
         "returns no view of an argument": not schema.returns_a_view,
         "returns or writes a tensor": schema.written or any("Tensor" in r.kind for r in schema.returns),
         "returns only tensors, lists of them and integers": all(r.kind in kinds for r in schema.returns),

@@ -21,6 +21,16 @@ class Schema:
     parameters: tuple[Parameter, ...]
     returns: tuple[Parameter, ...]
 
+    @property
+    def base_name(self) -> str:
+        """Without the overload's own, as in ``any``."""
+        return self.name.partition(".")[0]
+
+    @property
+    def packet(self) -> Any:
+        """The function of ``torch.ops`` that picks among the operator's overloads by its arguments."""
+        return getattr(getattr(torch.ops, self.namespace), self.base_name)
+
     @functools.cached_property
     def inputs(self) -> tuple[Parameter, ...]:
         """The parameters that a lowering takes: all but the ``out=`` tensors."""
@@ -75,7 +85,7 @@ def with_forms(*functions: Any) -> tuple[Any, ...]:
 def writing_forms(function: Any) -> Iterator[Any]:
     """Each in-place or ``out=`` overload that takes the inputs of this functional one."""
     schema = schema_of(function)
-    operators, base = getattr(torch.ops, schema.namespace), schema.name.partition(".")[0]
+    operators, base = getattr(torch.ops, schema.namespace), schema.base_name
     for packet in (getattr(operators, name, None) for name in (f"{base}_", base)):
         for form in (getattr(packet, name) for name in (packet.overloads() if packet else ())):
             if schema_of(form).destinations and schema_of(form).is_form_of(schema):

@@ -8,7 +8,7 @@ import torch
 
 from gems_core.backends.discovery import plugins
 from gems_core.bench import random_calls, sets
-from gems_core.bench.drawn import call_of, drawn_operators, typical_call
+from gems_core.bench.drawn import call_of, typical_call
 from gems_core.planning.calls import Call
 from gems_core.plugin import Draw, Operator
 from gems_core.samples.draw import FirstChoices, samples_of
@@ -26,7 +26,7 @@ _SIMULATED_RANDOM_ELEMENTS = (2**9, 2**11)
 def sample_by_size(operator: str, axis: int, rows: int) -> Call:
     """The operator's plainest call along `axis`, on so many contiguous float32 rows of `ROW` elements."""
     draw = Draw(FirstChoices(), None, torch.float32, (rows, ROW), "contiguous", axis, fan_in=_FAN_IN)
-    return typical_call(drawn_operators()[operator][0], draw)
+    return typical_call(plugins().drawn()[operator][0], draw)
 
 
 def cases_by_size(operator: str, rows: int, label: str | None = None) -> list[Case]:
@@ -37,7 +37,7 @@ def cases_by_size(operator: str, rows: int, label: str | None = None) -> list[Ca
 def small_cases(device: str) -> list[Case]:
     """Calls of every operator that a simulator can finish."""
     cases = []
-    for operator, declarations in drawn_operators().items():
+    for operator, declarations in plugins().drawn().items():
         cases += cases_by_size(operator, _SIMULATED_ROWS, "small")
         cases.append(Case.of_workload(*random_calls.workload(declarations, 0, _SIMULATED_RANDOM_ELEMENTS)))
     return cases + _listed_cases(device)
@@ -46,7 +46,7 @@ def small_cases(device: str) -> list[Case]:
 def cases_without_workloads(device: str) -> list[Case]:
     """Calls of the operators that the benchmark's named workloads leave out, such as a plugin's."""
     covered = {name.partition("/")[0] for name in (*sets.CORE, *sets.FAMILY, *sets.ODD)}
-    others = [operator for operator in drawn_operators() if operator not in covered]
+    others = [operator for operator in plugins().drawn() if operator not in covered]
     cases = [case for each in others for size in TUNED_SIZES for case in cases_by_size(each, size // ROW)]
     return cases + _listed_cases(device)
 

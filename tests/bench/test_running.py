@@ -7,8 +7,8 @@ import torch
 
 import gems_core as gems
 from gems_core import runtime
+from gems_core.backends.discovery import plugins
 from gems_core.bench import calls, peers, random_calls, runner, workloads
-from gems_core.bench.drawn import drawn_operators
 from gems_core.bench.measure import measure
 from gems_core.bench.models import Step
 from gems_core.bench.report import load
@@ -155,7 +155,7 @@ def test_flag_gems_is_asked_for_each_form_of_each_operator_and_no_other():
 
 
 def test_random_calls_are_checked_and_timed(bench_machine, gems_bench):
-    drawn = (drawn_operators()[name] for name in ("masked_fill", "index", "index_put"))
+    drawn = (plugins().drawn()[name] for name in ("masked_fill", "index", "index_put"))
     workloads.SETS["random"] = dict(random_calls.workload(each, 1, (2**6, 2**8)) for each in drawn)
     result = gems_bench("--set", "random", "--peers", "none", "--json")
     rows = rows_of(result).values()

@@ -12,7 +12,7 @@ import torch
 from gems_core.backends.discovery import plugins
 from gems_core.checking.judge import DEFAULT_TOLERANCE
 from gems_core.conformance.checks import Call, Check, dtype_name
-from gems_core.conformance.drawing import FORMS, draw_call, drawn_declarations, forms_of, reductions_of
+from gems_core.conformance.drawing import FORMS, draw_call, forms_of, reductions_of
 from gems_core.operators.registry import built_in_names
 from gems_core.samples.draw import LAYOUTS, Draw, Shape, generator
 
@@ -79,11 +79,7 @@ def sweep_checks(op: str, on_device: bool) -> Iterator[Check]:
 def _peers(op: str) -> list[str]:
     """The operators of the same problem. A plugin's are apart, so that it changes no other check."""
     core = built_in_names()
-    keys = {
-        name: (name in core, declarations[0].problem)
-        for name in plugins().operators
-        if (declarations := drawn_declarations(name))
-    }
+    keys = {name: (name in core, drawn[0].problem) for name, drawn in plugins().drawn().items()}
     return [name for name, key in keys.items() if key == keys[op]]
 
 
