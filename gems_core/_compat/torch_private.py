@@ -259,3 +259,8 @@ def with_python_warnings(operator: Any) -> Callable[..., Any]:
 
     call.__name__ = operator.__name__
     return call
+
+
+def generator_address(generator: Any) -> int:
+    """Of its ``GeneratorImpl``."""
+    return generator._cdata

@@ -22,7 +22,8 @@ from gems_core.planning import routes
 from gems_core.planning.cache import Found, RouteCache
 from gems_core.planning.calls import Call, map_written, tensors_of
 from gems_core.planning.generators import (
-    TakeOffset,
+    TakeRandom,
+    draws_from_the_devices_offset,
     generator_of,
     given_generator,
     may_keep_an_offset,
@@ -87,7 +88,8 @@ class Router:
         is_staged = route.resized or route.reads_back is not None
         # The gate's key has neither autocast nor the guard by which a thread suspends TF32.
         depends_on_thread = route.differs_under_autocast or call.signature.allows_tf32
-        return bool(is_staged or route.random_offset or self.verifier or is_checked or depends_on_thread)
+        draws_in_python = route.random_offset and not draws_from_the_devices_offset(call, route.device)
+        return bool(is_staged or draws_in_python or self.verifier or is_checked or depends_on_thread)
 
     def _follow(self, call: Call, route: Route) -> Any:
         if isinstance(route, Declined):
@@ -143,22 +145,22 @@ class Router:
             return declined(call.overload, "invalid", "the generator is another device's")
         if is_capturing(route.device):
             return declined(call.overload, "cannot", "a captured graph would repeat its random numbers")
-        if call.stock and may_keep_an_offset(generator_of(call, route.device)) and not self._take_offset:
+        if call.stock and may_keep_an_offset(generator_of(call, route.device)) and not self._take_random:
             return declined(call.overload, "cannot", CANNOT_LOCK)
         return None
 
     @functools.cached_property
-    def _take_offset(self) -> TakeOffset | None:
+    def _take_random(self) -> TakeRandom | None:
         """A direct call may be the first to need the gate, and then waits for its build."""
         libraries = libraries_for(self.target) if self.gated else None
-        return libraries.take_offset if libraries else None
+        return libraries.take_random if libraries else None
 
     def _run(self, call: Call, route: Served, verifier: Verifier | None) -> Any:
         judge = verifier.before(call, route) if verifier else None
         tensors = list(call.tensors)
         if route.random_offset:
             generator = generator_of(call, route.device)
-            route = seeded(route, generator, self._take_offset if may_keep_an_offset(generator) else None)
+            route = seeded(route, generator, self._take_random if may_keep_an_offset(generator) else None)
         try:
             result = routes.run(route, tensors)
         except OutOfScratch:

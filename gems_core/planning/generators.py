@@ -15,10 +15,10 @@ from gems_core.symbolic import map_traced
 
 _WORDS_IN_A_BLOCK = 4
 
-TakeOffset = Callable[[torch.Generator, int], int | None]
+TakeRandom = Callable[[torch.Generator, int], tuple[int, int] | None]
 """Moves a generator on under the lock that stock's draws take, which only C++ can hold.
 
-It gives the former offset, or None if the generator keeps none."""
+It gives the seed and the former offset, or None if the generator keeps none."""
 
 
 def given_generator(call: Call) -> torch.Generator | None:
@@ -35,18 +35,23 @@ def may_keep_an_offset(generator: torch.Generator) -> bool:
     return generator.device.type != "cpu"
 
 
-def seeded(route: Served, generator: torch.Generator, take_offset: TakeOffset | None) -> Served:
+def draws_from_the_devices_offset(call: Call, device: torch.device) -> bool:
+    """The gate can make such a draw by itself, since that generator lasts as long as the process."""
+    return not given_generator(call) and may_keep_an_offset(generator_of(call, device))
+
+
+def seeded(route: Served, generator: torch.Generator, take_random: TakeRandom | None) -> Served:
     """`route` for one call, with the state that it takes from `generator` in place of each `StateWord`."""
-    seed, offset = _take(generator, route.random_offset, take_offset)
+    seed, offset = _take(generator, route.random_offset, take_random)
     counter = offset // _WORDS_IN_A_BLOCK
     words = [(number + 2**31) % 2**32 - 2**31 for number in (seed, seed >> 32, counter, counter >> 32)]
     return route._replace(steps=tuple(_with_state(step, words) for step in route.steps))
 
 
-def _take(generator: torch.Generator, count: int, take_offset: TakeOffset | None) -> tuple[int, int]:
+def _take(generator: torch.Generator, count: int, take_random: TakeRandom | None) -> tuple[int, int]:
     """A seed, and an offset from which `count` words are this call's alone."""
-    if take_offset and (offset := take_offset(generator, count)) is not None:
-        return generator.initial_seed(), offset
+    if take_random and (state := take_random(generator, count)):
+        return state
     # Stock draws this under its own lock, so no other draw has the same seed.
     seed = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
     return int(seed), 0

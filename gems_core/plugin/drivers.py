@@ -58,7 +58,11 @@ class Driver:
     leaves a kernel to Triton's launcher."""
     source: Path
     """C++ that defines ``extern "C" int gems_launch(const int64_t* handle, int device, const int64_t* grid,
-    int64_t* words, size_t count)``. It does what `NativeKernel.launch` does, and returns 0 for success."""
+    int64_t* words, size_t count)``. It does what `NativeKernel.launch` does, and returns 0 for success.
+
+    It may also define ``extern "C" bool gems_take_state(void* generator, uint64_t count, uint64_t* seed,
+    uint64_t* offset)``, which moves a locked ``c10::GeneratorImpl`` on by ``count`` and gives its former
+    state. Without it, or where it returns false, gems calls ``get_offset`` and ``set_offset``."""
     prologue: Callable[[Mapping[str, Any]], str] | None = None
     """For a launch's options, a Triton statement for the kernel to begin with, or an empty string."""
     assembly: Callable[[Mapping[str, Any]], Assembly] | None = None

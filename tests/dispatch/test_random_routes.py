@@ -1,5 +1,6 @@
 """A route holds no random state, and ``fastest`` serves no call whose numbers would not be stock's."""
 
+import ctypes
 import itertools
 from dataclasses import replace
 
@@ -63,22 +64,64 @@ def test_a_lowering_can_prefer_stock_under_fastest_alone(driver, x, outcomes):
 class DeviceGenerator:
     device = torch.device("cuda")
 
-    def initial_seed(self):
-        return 5
-
 
 def test_a_generator_with_an_offset_is_moved_on_and_not_drawn_from():
     offsets = itertools.count(8, 12)
     taken = [
-        generators._take(DeviceGenerator(), 12, lambda generator, count: next(offsets)) for _ in range(2)
+        generators._take(DeviceGenerator(), 12, lambda generator, count: (5, next(offsets))) for _ in range(2)
     ]
     assert taken == [(5, 8), (5, 20)]
+
+
+@pytest.fixture
+def offsets(driver, monkeypatch):
+    """Gives the CPU's generator a seed and an offset, by way of the driver. None is a refusal."""
+    offsets, word = [], ctypes.POINTER(ctypes.c_uint64)
+
+    @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_uint64, word, word)
+    def take_state(generator, count, seed, offset):
+        if offsets[-1] is None:
+            return False
+        seed[0], offset[0] = 0xFEDCBA9876543210, offsets[-1]
+        offsets.append(offsets[-1] + count)
+        return True
+
+    address = ctypes.cast(take_state, ctypes.c_void_p).value
+    libraries = gate.libraries_for(resolve("acme"))._replace(take_state=address)
+    monkeypatch.setattr(gate, "_libraries_or_reason", lambda target: libraries)
+    for module in (router, generators):
+        monkeypatch.setattr(module, "may_keep_an_offset", lambda generator: True)
+    yield offsets
+
+
+@pytest.mark.parametrize("draw", [torch.rand, lambda n: torch.native_dropout(torch.ones(n), 0.5, True)[0]])
+def test_the_gate_draws_what_python_does(draw, offsets, python_entries):
+    def draws():
+        offsets[:] = [4 * (2**32 - 2)]  # The counter's low word overflows.
+        return [draw(n).tolist() for n in (96, 96, 104, 112)], list(offsets)
+
+    with gems.use("acme", ops="random", routing="always"):
+        with gems.record():
+            expected = draws()
+        draw(96), draw(120)  # The second size makes a template.
+        with python_entries() as entries:
+            assert draws() == expected
+    assert not entries and expected[0][0] != expected[0][1]
+
+
+def test_the_gate_leaves_python_a_draw_for_which_it_gets_no_state(offsets, needs_python):
+    offsets.append(0)
+    with gems.use("acme", ops="random", routing="always"):
+        assert [needs_python(torch.rand, 96) for _ in range(2)] == [True, False]
+        assert all(needs_python(torch.rand, 96, generator=torch.Generator()) for _ in range(2))
+        offsets.append(None)
+        assert needs_python(torch.rand, 96)
 
 
 def test_the_gate_leaves_a_generator_without_an_offset_as_it_was(driver):
     generator = torch.Generator().manual_seed(1)
     before = generator.get_state()
-    assert gate.libraries_for(resolve("acme")).take_offset(generator, 4) is None
+    assert gate.libraries_for(resolve("acme")).take_random(generator, 4) is None
     assert torch.equal(generator.get_state(), before)
 
 
@@ -102,7 +145,9 @@ def test_a_direct_call_takes_the_gates_lock_though_gems_was_never_enabled(driver
     taken = []
     monkeypatch.setenv("GEMS_BACKEND", "acme")
     monkeypatch.setattr(router, "generator_of", lambda *_: DeviceGenerator())
-    monkeypatch.setattr(gate.Libraries, "take_offset", lambda _, generator, count: taken.append(count) or 0)
+    monkeypatch.setattr(
+        gate.Libraries, "take_random", lambda _, generator, count: taken.append(count) or (5, 0)
+    )
     gems.ops.uniform_(torch.empty(64))
     assert (taken, len(acme.launched)) == ([4], 1)
 

@@ -48,7 +48,7 @@ def in_the_gate(built):
 
     def instantiate(template, inputs):
         program, given = (
-            array.array("q", Encoder(library.gems_dtype, 0).program(template)),
+            array.array("q", Encoder(library.gems_dtype).program(template)),
             array.array("q", inputs),
         )
         registers = array.array(

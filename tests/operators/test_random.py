@@ -102,7 +102,7 @@ def offsets(monkeypatch):
     """Stands in for a CUDA generator, and lists how far each call moves it."""
     taken = []
     monkeypatch.setattr(
-        generators, "_take", lambda _, count, take_offset: taken.append(count) or (SEED, OFFSET)
+        generators, "_take", lambda _, count, take_random: taken.append(count) or (SEED, OFFSET)
     )
     return taken
 
@@ -289,3 +289,26 @@ def test_a_captured_graph_draws_new_numbers_at_each_replay(device):
     masks = [(graph.replay(), mask.clone())[1] for _ in range(2)]
     assert [call.outcome for call in log.calls] == ["served", "cannot"]
     assert not torch.equal(*masks)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_a_gpu)])
+def test_a_seeded_program_draws_stocks_numbers_through_the_gate(device):
+    """cuDNN's LSTM seeds its own dropout again whenever the generator's offset is set."""
+    lstm, graph = torch.nn.LSTM(8, 8, 2, dropout=0.5, device=device), torch.cuda.CUDAGraph()
+    x = torch.ones(64, 8, 8, device=device)
+
+    def program():
+        torch.manual_seed(SEED)
+        results = [lstm(torch.native_dropout(x[:n], 0.5, True)[0])[0] for n in (64, 64, 56, 48)]
+        with ThreadPoolExecutor(1) as pool:
+            return [*results, pool.submit(torch.native_dropout, x, 0.5, True).result()[0]]
+
+    expected = program()
+    with serving(device):
+        assert all(map(torch.equal, program(), expected))
+        with torch.cuda.graph(graph):
+            mask = torch.native_dropout(x, 0.5, True)[1]
+        with gems.record() as log:
+            assert all(map(torch.equal, program(), expected))
+    assert outcomes(log) == {"served"}
+    assert not torch.equal(*[(graph.replay(), mask.clone())[1] for _ in range(2)])

@@ -14,6 +14,7 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gems_core._compat.torch_private import generator_address
 from gems_core.backends.target import Target
 from gems_core.caller import caller
 from gems_core.dispatch.gate import library
@@ -39,7 +40,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "gems_store_route": (None, [_POINTER, _POINTER, ctypes.c_bool]),
     "gems_entries": (_INT, [_POINTER]),
     "gems_set_in_gems": (None, [ctypes.c_bool]),
-    "gems_take_offset": (ctypes.c_bool, [_POINTER, ctypes.c_uint64, _POINTER]),
+    "gems_take_random": (ctypes.c_bool, [_POINTER, ctypes.c_uint64, _POINTER, _POINTER]),
     "gems_dtype": (_INT, [_TEXT]),
     "gems_evaluate": (ctypes.c_bool, [_POINTER, _POINTER, _POINTER]),
 }
@@ -47,14 +48,15 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
 
 class Libraries(NamedTuple):
     gate: Any
-    launch: int
-    """The address of the driver's ``gems_launch``, or 0."""
+    launch: int = 0
+    take_state: int = 0
+    """The addresses of the driver's ``gems_launch`` and ``gems_take_state``, or 0."""
 
-    def take_offset(self, generator: Any, count: int) -> int | None:
-        """As `generators.TakeOffset`."""
-        offset = ctypes.c_uint64()
-        has_one = self.gate.gems_take_offset(generator._cdata, count, ctypes.byref(offset))
-        return offset.value if has_one else None
+    def take_random(self, generator: Any, count: int) -> tuple[int, int] | None:
+        """As `generators.TakeRandom`."""
+        state = (ctypes.c_uint64 * 2)()
+        has_one = self.gate.gems_take_random(generator_address(generator), count, self.take_state, state)
+        return (state[0], state[1]) if has_one else None
 
 
 def libraries_for(target: Target) -> Libraries | None:
@@ -82,10 +84,11 @@ def _libraries_or_reason(target: Target) -> Libraries | str:
 def _libraries(compiler: str, cache: Path, driver_source: Path | None) -> Libraries | str:
     try:
         gate = _gate(compiler, cache)
-        launch = driver_source and library.load(driver_source, compiler, cache, with_torch=False).gems_launch
+        driver = driver_source and library.load(driver_source, compiler, cache, with_torch=False)
     except library.BuildFailure as failure:
         return str(failure)
-    return Libraries(gate, ctypes.cast(launch, _POINTER).value or 0 if launch else 0)
+    functions = (driver.gems_launch, getattr(driver, "gems_take_state", None)) if driver else ()
+    return Libraries(gate, *(ctypes.cast(each, _POINTER).value or 0 for each in functions))
 
 
 @functools.cache
@@ -149,8 +152,8 @@ class Gate:
 
     def store_route(self, call: Call, found: Found, needs_python: bool) -> None:
         """Keep the route of the call that this thread has passed to Python for want of one."""
-        encoder, inputs = Encoder(self._gate.gems_dtype, self.libraries.launch), array.array("q", call.inputs)
-        signature = call.signature
+        encoder = Encoder(self._gate.gems_dtype, self.libraries.launch, self.libraries.take_state)
+        inputs, signature = array.array("q", call.inputs), call.signature
         state = signature.deterministic, encoder.dtype(signature.default_dtype), signature.allows_tf32
         # Another thread may have changed a flag between the gate's reading of the call and Python's.
         if self._gate.gems_is_pending(self._handle, *state, *inputs.buffer_info()):

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from gems_core._compat.torch_private import generator_address
 from gems_core.planning.calls import Call
+from gems_core.planning.generators import generator_of
 from gems_core.planning.lowering import Slot
 from gems_core.planning.routes import Declined, Route, Served
-from gems_core.plugin.lowering import Allocation
+from gems_core.plugin.lowering import Allocation, StateWord
 from gems_core.runtime.steps import NativeLaunch, SortStep
 from gems_core.symbolic import Template, Traced
 from gems_core.symbolic.instructions import INT64, OPERATIONS, double_bits
@@ -26,22 +28,22 @@ Words = list[int]
 
 
 class Encoder:
-    def __init__(self, dtype_code: Callable[[bytes], int], launch: int) -> None:
-        self._dtype_code, self._launch = dtype_code, launch
+    def __init__(self, dtype_code: Callable[[bytes], int], launch: int = 0, take_state: int = 0) -> None:
+        self._dtype_code, self._launch, self._take_state = dtype_code, launch, take_state
         self._template: Template[Any] | None = None
 
     def route(
         self, call: Call, route: Route, template: Template[Route] | None, needs_python: bool
     ) -> array.array[int]:
         """The template's route if there is one, and otherwise `route`, which then needs no program."""
-        words = self.program(template)
+        words, draws = self.program(template), isinstance(route, Served) and route.random_offset
         route = template.value if template else route
         if needs_python or not (call.stock if isinstance(route, Declined) else self._is_native(route)):
             words.append(_PYTHON)
         elif isinstance(route, Declined):
             words.append(_STOCK)
         else:
-            words += [_SERVE, *self._served(call, route)]
+            words += [_SERVE, *self._served(call, route, bool(draws))]
         return array.array("q", words)
 
     def program(self, template: Template[Any] | None) -> Words:
@@ -60,7 +62,7 @@ class Encoder:
         fills = (a.value for a in route.allocations if type(a.value) is int)
         return all(type(step) in kinds for step in route.steps) and all(value in INT64 for value in fills)
 
-    def _served(self, call: Call, route: Served) -> Words:
+    def _served(self, call: Call, route: Served, draws: bool) -> Words:
         slots = len(call.tensors) + len(route.allocations)
         optional = (result.kind == "Optional[Tensor]" for result in call.overload.schema.returns)
         return [
@@ -69,6 +71,9 @@ class Encoder:
             route.can_start_again,
             route.allows_exact_alias,
             route.bumps_versions,
+            generator_address(generator_of(call, route.device)) if draws else 0,
+            self._take_state,
+            *self._value(route.random_offset),
             *_counted([slot] for slot in route.written),
             *self._values(route.spans),
             *_counted(map(self._allocation, route.allocations)),
@@ -88,11 +93,13 @@ class Encoder:
 
     def _step(self, step: Any, slots: int) -> Words:
         if isinstance(step, SortStep):
-            numbers = (n for place in step for n in (place.offset, place.elements, self.dtype(place.dtype)))
-            return [_SORT, *self._values(numbers)]
+            places = (n for place in step for n in (place.offset, place.elements, self.dtype(place.dtype)))
+            return [_SORT, *self._values(places)]
         pointers = ([position, slot % slots] for position, slot in step.pointers)
         handle = _counted([word] for word in step.kernel.handle)
-        return [_LAUNCH, *self._values((*step.grid, *step.words)), self._launch, *handle, *_counted(pointers)]
+        state = ([position, word] for position, word in enumerate(step.words) if type(word) is StateWord)
+        numbers = self._values((*step.grid, *step.words))
+        return [_LAUNCH, *numbers, self._launch, *handle, *_counted(pointers), *_counted(state)]
 
     def _result(self, result: Any, is_optional: bool = False) -> Words:
         if type(result) is list:

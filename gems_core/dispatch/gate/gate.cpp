@@ -1,6 +1,5 @@
 // A kernel in front of an override. It follows the routes that Python has planned, and leaves it all other calls.
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/GeneratorImpl.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -236,14 +235,8 @@ int64_t gems_entries(Handle* handle) { return handle->state->cache.size(); }
 
 void gems_set_in_gems(bool value) { in_gems = value; }
 
-// Moves a generator on under the lock that stock's kernels take. False if it keeps no offset.
-bool gems_take_offset(c10::GeneratorImpl* generator, uint64_t count, uint64_t* offset) try {
-  const std::lock_guard lock(generator->mutex_);
-  *offset = generator->get_offset();
-  generator->set_offset(*offset + count);
-  return true;
-} catch (const std::exception&) {
-  return false;
+bool gems_take_random(c10::GeneratorImpl* generator, uint64_t count, TakeState drivers, RandomState* state) {
+  return state->take(*generator, count, drivers);
 }
 
 int64_t gems_dtype(const char* name) {

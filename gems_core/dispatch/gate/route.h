@@ -7,6 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "program.h"
+#include "random.h"
 #include "signature.h"
 
 namespace gems {
@@ -50,15 +51,18 @@ class Step {
     launch_ = reinterpret_cast<Launch>(words.one());
     handle_ = words.numbers();
     pointers_ = words.items<Pointer>();
+    state_words_ = words.items<StateWord>();
   }
 
   // The driver's status, 0 for success.
-  int operator()(const Registers& registers, const Numbers& addresses, const Tensors& made, int device) const {
+  int operator()(const Registers& registers, const Numbers& addresses, const Tensors& made, const RandomState& random,
+                 int device) const {
     Numbers numbers = values_(registers);
     if (sorts_) return sort(numbers, made.back()), 0;
     const int64_t* const grid = numbers.data();
     int64_t* const words = numbers.data() + 3;
     for (const auto& pointer : pointers_) words[pointer.position] += addresses[pointer.slot];
+    for (const auto& each : state_words_) words[each.position] = random.word(each.number);
     return grid[0] && grid[1] && grid[2] ? launch_(handle_.data(), device, grid, words, numbers.size() - 3) : 0;
   }
 
@@ -68,6 +72,11 @@ class Step {
   struct Pointer {
     int64_t position, slot;  // That word holds an offset into that slot's tensor.
     explicit Pointer(Words& words) : position(words.one()), slot(words.one()) {}
+  };
+
+  struct StateWord {
+    int64_t position, number;
+    explicit StateWord(Words& words) : position(words.one()), number(words.one()) {}
   };
 
   // The keys, the sorted keys and the order each have an offset, a length and a dtype.
@@ -85,6 +94,7 @@ class Step {
   Launch launch_ = nullptr;
   std::vector<int64_t> handle_;
   std::vector<Pointer> pointers_;
+  std::vector<StateWord> state_words_;
 };
 
 class Result {
@@ -130,6 +140,9 @@ class Served {
         can_start_again_(words.one()),
         allows_exact_alias_(words.one()),
         bumps_versions_(words.one()),
+        generator_(reinterpret_cast<c10::GeneratorImpl*>(words.one())),
+        take_state_(reinterpret_cast<TakeState>(words.one())),
+        random_offset_(words),
         written_(words.numbers()),
         spans_(words),
         allocations_(words.items<Allocation>()),
@@ -153,10 +166,15 @@ class Served {
         made.push_back(allocation(registers, device));
         addresses.push_back(address(made.back()));
       }
+      RandomState random;
+      if (generator_ && !random.take(*generator_, random_offset_(registers), take_state_)) return false;
       for (const auto& step : steps_) {
-        const int status = step(registers, addresses, made, device_);
+        const int status = step(registers, addresses, made, random, device_);
         // A thread that has not used the device yet may need setting up, which Python's launch does.
-        if (status && !has_begun) return false;
+        if (status && !has_begun) {
+          if (generator_) random.give_back(*generator_, random_offset_(registers));
+          return false;
+        }
         TORCH_CHECK(!status, "gems: a kernel failed to launch, with the driver's status ", status);
         has_begun = true;
       }
@@ -206,6 +224,9 @@ class Served {
   int device_;
   size_t tensors_;
   bool can_start_again_, allows_exact_alias_, bumps_versions_;
+  c10::GeneratorImpl* generator_;  // The device's own, if the call draws.
+  TakeState take_state_;
+  Value random_offset_;
   std::vector<int64_t> written_;
   Values spans_;
   std::vector<Allocation> allocations_;

@@ -14,9 +14,7 @@ _STOCK_WINS_BELOW = {
     "*": 2**21,
     "order": 2**16,
     "selection": 2**21,
-    **dict.fromkeys(("pointwise", "layout", "reduction", "normalization"), 2**20),
-    # A draw goes through Python. Below this it saves the device 3 µs at most, and costs the host more.
-    "native_dropout": 2**23,
+    **dict.fromkeys(("pointwise", "layout", "reduction", "normalization", "native_dropout"), 2**20),
     "matmul": 2**30,  # A product's size is its number of multiplications.
 }
 

@@ -1,7 +1,12 @@
 // The gate's launch on NVIDIA. driver.py makes each handle, and the same launch from Python.
+#include <dlfcn.h>
+
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -43,4 +48,15 @@ extern "C" int gems_launch(const int64_t* handle, int device, const int64_t* gri
                             unsigned(handle[kDependent])};
   const auto launch = reinterpret_cast<LaunchKernel>(handle[kLaunchKernel]);
   return launch(&config, reinterpret_cast<void*>(handle[kFunction]), places.data(), nullptr);
+}
+
+// As stock's kernels do it. `set_offset` would also make cuDNN's recurrent layers seed their dropout again.
+extern "C" bool gems_take_state(void* generator, uint64_t count, uint64_t* seed, uint64_t* offset) try {
+  using PhiloxEngineInputs = std::pair<uint64_t, uint64_t> (*)(void* generator, uint64_t count);
+  static void* const library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  static void* const method = library ? dlsym(library, "_ZN2at17CUDAGeneratorImpl20philox_engine_inputsEm") : nullptr;
+  if (method) std::tie(*seed, *offset) = reinterpret_cast<PhiloxEngineInputs>(method)(generator, count);
+  return method;
+} catch (const std::exception&) {
+  return false;
 }
