@@ -55,11 +55,15 @@ class Parameters(NamedTuple):
     running_mean: Operand | None
     running_var: Operand | None
 
+    @property
+    def running(self) -> list[Operand]:
+        """The running mean and variance, as far as they are given."""
+        return [each for each in (self.running_mean, self.running_var) if each]
+
     def dtype_for(self, source: Operand, training: bool) -> torch.dtype:
         """The dtype that they share. It declines the call if they do not fit `source`."""
         require(source.rank >= 2 and source.elements, "the input has no channels, or is empty")
-        running = [each for each in self[2:] if each]
-        require(len(running) == 2 or (training and not running), "a running statistic is absent")
+        require(len(self.running) == 2 or (training and not self.running), "a running statistic is absent")
         return parameter_dtype(source, source.shape[1:2], *self, may_be_wider=True)
 
 
@@ -85,15 +89,14 @@ def normalize_by_batch(
     x = read(loop, source)
     mean, squares = loop.moments(x)
     rstd = inverse_std(loop, row_mean(loop, squares), eps)
-    weight, bias = (read_optional(loop, each, _CHANNELS) for each in p[:2])
+    weight, bias = (read_optional(loop, each, _CHANNELS) for each in (p.weight, p.bias))
     loop.write(out, affine(x - mean, affine(rstd, weight, None), bias))
     for each, value in zip(saved, (mean, rstd), strict=True):
         loop.write_row(each, value)
-    if p.running_mean and p.running_var:
+    if p.running:
         new, old, freedom = (loop.scalar(n, x.dtype) for n in (momentum, 1 - momentum, loop.length - 1))
-        statistics = p.running_mean, p.running_var
         values = mean, squares / freedom
-        for running, result, value in zip(statistics, updated or statistics, values, strict=True):
+        for running, result, value in zip(p.running, updated or p.running, values, strict=True):
             require(not running.overlaps_itself(), "a running statistic overlaps itself")
             loop.write_row(result, ex.fma(value, new, read(loop, running, _CHANNELS) * old))
     loop.solve()
@@ -231,7 +234,7 @@ def native_batch_norm_backward(
     saved = [each for each in (saved_mean, saved_rstd) if each and each.dtype == dtype]
     fits = len(saved) == 2 and (not training or all(each.shape == source.shape[1:2] for each in saved))
     require(fits, "a statistic is not as the forward pass saves it")
-    statistics = saved if training else [each for each in p[2:] if each]
+    statistics = saved if training else p.running
     strides = _gradient_strides(grad, source, training, device_type)
     return gradients(grad, source, weight, statistics, None if training else eps, strides, mask)
 

@@ -16,7 +16,7 @@ from gems_core.plugin.strides import preserved
 from gems_core.samples import drawn
 
 aten = torch.ops.aten
-_FIELDS: dict[str, Any] = {"family": "layout", "transfers": True, "probe_dtypes": False}
+_FIELDS: dict[str, Any] = {"family": "layout", "transfers": True}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _OTHERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 

@@ -47,7 +47,7 @@ aten = torch.ops.aten
 _MOST_SELECTED = 8
 # A part that is copied alone leaves shorter runs of the result half written in the cache.
 _LONG_RUN_BYTES = 512
-_FIELDS: dict[str, Any] = {"family": "layout", "longest_list": _MOST_SELECTED, "probe_dtypes": False}
+_FIELDS: dict[str, Any] = {"family": "layout", "longest_list": _MOST_SELECTED}
 
 
 def _result_dtype(parts: Sequence[Operand]) -> torch.dtype:

@@ -23,6 +23,7 @@ from gems_core.plugin import (
     solve,
     with_forms,
 )
+from gems_core.plugin.broadcasting import broadcast_shape
 from gems_core.plugin.operands import Number
 from gems_core.plugin.operators import Arguments
 from gems_core.plugin.strides import preserved
@@ -191,7 +192,7 @@ def _draw_masked_fill(d: Draw) -> Arguments:
 def masked_fill(source: Operand, mask: Operand, value: Operand | HostScalar | Number) -> Operand:
     require(mask.dtype == torch.bool, "the mask is not bool")
     require(source.dtype.itemsize <= MAX_WIDTH, TOO_WIDE)
-    shape = _broadcast_shape(source, mask)
+    shape = broadcast_shape((source, mask))
     return fill_where(source.broadcast_to(shape), mask.broadcast_to(shape), value)
 
 
@@ -213,9 +214,3 @@ def fill_where(
         mask_layout = Layout(strides_of(axes, 2), mask.alignment)
         solve(replace(problem, mask=mask_layout, fill=fill), out=out, **operands)
     return out
-
-
-def _broadcast_shape(first: Operand, second: Operand) -> tuple[int, ...]:
-    rank = max(first.rank, second.rank)
-    padded = [(1,) * (rank - operand.rank) + operand.shape for operand in (first, second)]
-    return tuple(b if a == 1 else a for a, b in zip(*padded, strict=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -15,11 +14,10 @@ from gems_core.operators.registry import operator
 from gems_core.plugin import Draw, Map, MapBuilder, Operand, is_contiguous, output, prefer_stock, require
 from gems_core.plugin.lowering import check_values, current
 from gems_core.plugin.operators import Arguments
-from gems_core.plugin.promotion import FLOATS
+from gems_core.plugin.promotion import require_float
 from gems_core.plugin.strides import preserved
 
 aten = torch.ops.aten
-_FIELDS: dict[str, Any] = {"family": "random", "probe_dtypes": False}
 _FROM_53_BITS = "float64 takes two words for each number"
 _BELOW_ONE = torch.finfo(torch.float32).eps / 2
 # ATen asks for 10 words here, which its generator rounds up to whole blocks.
@@ -44,17 +42,13 @@ def _fill(
     return out
 
 
-def _require_float(target: Operand) -> None:
-    require(target.dtype in FLOATS, "the tensor is not of a real floating-point dtype")
-
-
 def _drawing(*parameters: tuple[float, ...]) -> Callable[[Draw], Arguments]:
     return lambda d: ((d.lay_out(d.values(d.shape), written=True), *d.plan.choice(parameters)), {})
 
 
-@operator(aten.uniform_.default, Map, draw=_drawing((0.0, 1.0), (-0.3, 0.3), (2.0, 7.5)), **_FIELDS)
+@operator(aten.uniform_.default, Map, draw=_drawing((0.0, 1.0), (-0.3, 0.3), (2.0, 7.5)), family="random")
 def uniform_(target: Operand, low: float, high: float, *, generator: None) -> Operand:
-    _require_float(target)
+    require_float(target.dtype)
     largest = torch.finfo(target.dtype).max
     require(-largest <= low <= high <= largest and high - low <= largest, "the range does not fit the dtype")
 
@@ -74,9 +68,9 @@ def _normals(block: Block) -> Block:
     return (*philox.normal_pair(*block[:2]), *philox.normal_pair(*block[2:]))
 
 
-@operator(aten.normal_.default, Map, draw=_drawing((0.0, 1.0), (0.0, 0.02), (-3.0, 2.5)), **_FIELDS)
+@operator(aten.normal_.default, Map, draw=_drawing((0.0, 1.0), (0.0, 0.02), (-3.0, 2.5)), family="random")
 def normal_(target: Operand, mean: float, std: float, *, generator: None) -> Operand:
-    _require_float(target)
+    require_float(target.dtype)
     require(std >= 0, "the deviation is negative")
 
     def formula(loop: MapBuilder, normal: Expr) -> Expr:
@@ -90,9 +84,9 @@ def log_of_uniform(unit: Expr) -> Expr:
     return ex.where(unit >= 1 - _BELOW_ONE, -_BELOW_ONE, ex.fast_log(unit))
 
 
-@operator(aten.exponential_.default, Map, draw=_drawing((1.0,), (0.3,), (7.0,)), **_FIELDS)
+@operator(aten.exponential_.default, Map, draw=_drawing((1.0,), (0.3,), (7.0,)), family="random")
 def exponential_(target: Operand, rate: float, *, generator: None) -> Operand:
-    _require_float(target)
+    require_float(target.dtype)
     require(rate > 0, "the rate is not positive")
 
     def formula(loop: MapBuilder, unit: Expr) -> Expr:
@@ -108,7 +102,7 @@ def _draw_bernoulli(d: Draw) -> Arguments:
     return (target, p), {}
 
 
-@operator((aten.bernoulli_.float, aten.bernoulli_.Tensor), Map, draw=_draw_bernoulli, **_FIELDS)
+@operator((aten.bernoulli_.float, aten.bernoulli_.Tensor), Map, draw=_draw_bernoulli, family="random")
 def bernoulli_(target: Operand, p: Operand | float, *, generator: None) -> Operand:
     if isinstance(p, Operand):
         return _bernoulli_of_each(output(target.shape, target.dtype), p)
@@ -122,7 +116,7 @@ def _are_probabilities(p: torch.Tensor) -> torch.Tensor:
 
 def _bernoulli_of_each(out: Operand, p: Operand) -> Operand:
     """Here a thread draws one block, for four neighbours."""
-    _require_float(p)
+    require_float(p.dtype)
     require(out.dtype != torch.float64, _FROM_53_BITS)
     require(out.elements < 2**32, "there are more elements than subsequences")
     if sampling.follows_stock():

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.operators import sampling
-from gems_core.operators.memory_formats import in_format, suggested_format
+from gems_core.operators.memory_formats import suggested
 from gems_core.operators.moves import assign, fill
 from gems_core.operators.registry import operator
 from gems_core.plugin import (
@@ -27,14 +25,12 @@ from gems_core.plugin import (
 )
 from gems_core.plugin.lowering import current
 from gems_core.plugin.operators import Arguments
-from gems_core.plugin.promotion import FLOATS
+from gems_core.plugin.promotion import require_float
 from gems_core.plugin.strides import elementwise_strides, is_dense, preserved
 from gems_core.problems.layout import MAX_ALIGNMENT
 from gems_core.samples import drawn
 
 aten = torch.ops.aten
-_FIELDS: dict[str, Any] = {"family": "random", "probe_dtypes": False}
-_NOT_FLOAT = "the tensor is not of a real floating-point dtype"
 
 
 def _draw_dropout(d: Draw) -> Arguments:
@@ -42,9 +38,9 @@ def _draw_dropout(d: Draw) -> Arguments:
     return (drawn.tensor(d), p, d.typical or not d.chance(0.1)), {}
 
 
-@operator(aten.native_dropout.default, Map, draw=_draw_dropout, **_FIELDS)
+@operator(aten.native_dropout.default, Map, draw=_draw_dropout, family="random")
 def native_dropout(x: Operand, p: float, train: bool | None) -> tuple[Operand, Operand]:
-    require(x.dtype in FLOATS, _NOT_FLOAT)
+    require_float(x.dtype)
     require(x.elements, "the results for an empty tensor differ by device")
     require(0 <= p <= 1, "the rate is not between 0 and 1")
     like, multiplies = preserved(x), train is not False and call_device().type == "cpu"
@@ -92,12 +88,12 @@ def _draw_backward(d: Draw) -> Arguments:
     return (drawn.tensor(d), d.lay_out(d.mask(d.shape, 0.7)), d.plan.choice((1 / 0.9, 2.0, 0.0))), {}
 
 
-@operator(aten.native_dropout_backward.default, Map, draw=_draw_backward, **_FIELDS)
+@operator(aten.native_dropout_backward.default, Map, draw=_draw_backward, family="random")
 def native_dropout_backward(grad: Operand, mask: Operand, scale: float) -> Operand:
-    require(grad.dtype in FLOATS, _NOT_FLOAT)
+    require_float(grad.dtype)
     require(mask.dtype == torch.bool, "the mask is not bool")
     if call_device().type == "cpu":
         strides = elementwise_strides(grad.shape, [grad, mask])
     else:
-        strides = in_format(grad.shape, suggested_format(grad))
+        strides = suggested(grad)
     return _scale(output(grad.shape, grad.dtype, strides), grad, mask, scale)

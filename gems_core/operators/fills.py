@@ -10,7 +10,7 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.operators.moves import assign, fill
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.plugin import (
     Draw,
     HostScalar,
@@ -27,7 +27,6 @@ from gems_core.plugin.operators import Arguments
 from gems_core.samples import drawn
 
 aten = torch.ops.aten
-_FIELDS: dict[str, Any] = {"family": "creation", "probe_dtypes": False}
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 # Stock counts in float64, which agrees with integers up to here.
 _COUNTED_EXACTLY = 2**52
@@ -38,7 +37,7 @@ def _draw_zero(d: Draw) -> Arguments:
     return (d.lay_out(d.values(d.shape), written=True),), {}
 
 
-@operator(aten.zero_.default, Map, draw=_draw_zero, **_FIELDS)
+@operator(aten.zero_.default, Map, draw=_draw_zero, family="creation")
 def zero_(target: Operand) -> Operand:
     return fill(output(target.shape, target.dtype), 0)
 
@@ -47,7 +46,9 @@ def _draw_fill(d: Draw) -> Arguments:
     return (*_draw_zero(d)[0], drawn.fill_value(d)), {}
 
 
-@operator((aten.fill_.Scalar, aten.fill_.Tensor), Map, draw=_draw_fill, host_scalars=("value",), **_FIELDS)
+@operator(
+    (aten.fill_.Scalar, aten.fill_.Tensor), Map, draw=_draw_fill, host_scalars=("value",), family="creation"
+)
 def fill_(target: Operand, value: Operand | HostScalar | Number) -> Operand:
     out = output(target.shape, target.dtype)
     if isinstance(value, Operand):
@@ -89,8 +90,8 @@ def _draw_arange(d: Draw) -> Arguments:
     draw=_draw_arange,
     size=_arange_size,
     # These are CUDA's bits. The CPU rounds the first value of each of its vectors, and counts on from there.
-    tolerance=4,
-    **_FIELDS,
+    tolerance=INEXACT,
+    family="creation",
 )
 def arange(*numbers: Any, dtype: torch.dtype | None = None, **options: Any) -> Operand:
     require(options.get("layout") in (None, torch.strided), "the layout is not strided")

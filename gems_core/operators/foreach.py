@@ -14,12 +14,12 @@ from gems_core.expression import Expr
 from gems_core.expression.nodes import HALVES
 from gems_core.operators.elementwise import arithmetic, comparisons, division, powers, rounding
 from gems_core.operators.elementwise.activations import sigmoid
-from gems_core.operators.elementwise.conventions import INEXACT, like_first
+from gems_core.operators.elementwise.conventions import like_first
 from gems_core.operators.elementwise.transcendental import BY_NAME
 from gems_core.operators.extremes import max_
 from gems_core.operators.moves import assign, fill
 from gems_core.operators.reducing import finite_values
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.operators.spreads import linalg_vector_norm
 from gems_core.plugin import (
     Draw,
@@ -54,7 +54,7 @@ def _mean_size(arguments: Mapping[str, Any]) -> int:
     return sum(x.elements for x in tensors) // max(len(tensors), 1)
 
 
-foreach = functools.partial(operator, family="foreach", size=_mean_size, probe_dtypes=False)
+foreach = functools.partial(operator, family="foreach", size=_mean_size)
 
 
 def _draw(functions: Sequence[Any], d: Draw, values: Any = varied_values) -> Arguments:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gems_core.operators.normalizing import draw_parameter, read, row_mean
-from gems_core.operators.reducing import finite_values, normalization, require_float, rows_of
+from gems_core.operators.reducing import finite_values, normalization, rows_of
 from gems_core.plugin import (
     Draw,
     Map,
@@ -27,8 +27,9 @@ from gems_core.plugin import (
 from gems_core.plugin import expression as ex
 from gems_core.plugin.lowering import current
 from gems_core.plugin.operators import Arguments
+from gems_core.plugin.promotion import require_float
 from gems_core.plugin.strides import elementwise_strides
-from gems_core.problems.layout import needs_64_bits
+from gems_core.problems.layout import needs_64_bits, offset_dtype
 
 aten = torch.ops.aten
 
@@ -77,7 +78,7 @@ def _class_of(loop: MapBuilder, target: ex.Expr, classes: int, ignored: int) -> 
 
 def _element(loop: MapBuilder, operand: Operand, axis: int, index: ex.Expr, inside: ex.Expr) -> ex.Expr:
     """Of `operand` at `index` along `axis`. Its other axes are the loop's, if it has any."""
-    dtype = torch.int64 if needs_64_bits(operand.span // operand.dtype.itemsize) else torch.int32
+    dtype = offset_dtype(operand.span // operand.dtype.itemsize)
     offset = ex.cast(index, dtype) * loop.scalar(operand.strides[axis], dtype)
     if operand.rank > 1:
         offset += ex.cast(loop.coordinate(operand.strides[:axis] + operand.strides[axis + 1 :]), dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gems_core import expression as ex
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.plugin import (
     Draw,
     MapBuilder,
@@ -29,7 +29,7 @@ from gems_core.plugin.promotion import FLOATS
 
 aten = torch.ops.aten
 
-MATMUL: dict[str, Any] = {"family": "matmul", "tolerance": 4, "probe_dtypes": False, "reads_tf32_flag": True}
+MATMUL: dict[str, Any] = {"family": "matmul", "tolerance": INEXACT, "reads_tf32_flag": True}
 
 
 def multiplications(left: str, right: str) -> Callable[[Mapping[str, Any]], int]:
@@ -55,7 +55,7 @@ def drawn_sizes(d: Draw) -> tuple[int, int, int, int]:
     )
 
 
-def drawn_factor(d: Draw, *shape: int, written: bool = False) -> torch.Tensor:
+def _drawn_factor(d: Draw, *shape: int, written: bool = False) -> torch.Tensor:
     return d.lay_out(d.terms(shape, "sum"), written=written)
 
 
@@ -65,16 +65,16 @@ def _drawing(left: str, right: str, addend: str | None = None) -> Callable[[Draw
     def draw(d: Draw) -> Arguments:
         batch, rows, depth, columns = drawn_sizes(d)
         sizes = {"b": batch, "r": rows if "b" in left else batch * rows, "d": depth, "c": columns}
-        factors = [drawn_factor(d, *(sizes[axis] for axis in axes)) for axes in (left, right)]
+        factors = [_drawn_factor(d, *(sizes[axis] for axis in axes)) for axes in (left, right)]
         if addend is None:
             return tuple(factors), {}
         scalars = {"beta": d.plan.choice((1, 0, -2, 0.5)), "alpha": d.plan.choice((1, 3, -0.25))}
-        return (drawn_factor(d, *(sizes[axis] for axis in addend), written=True), *factors), scalars
+        return (_drawn_factor(d, *(sizes[axis] for axis in addend), written=True), *factors), scalars
 
     return draw
 
 
-def as_batch(matrix: Operand) -> Operand:
+def _as_batch(matrix: Operand) -> Operand:
     return matrix if matrix.rank == 3 else matrix.viewed((1, *matrix.shape), (0, *matrix.strides))
 
 
@@ -101,13 +101,13 @@ def _product(
     alpha: Number = 1,
 ) -> Operand:
     require(left.rank == right.rank == rank, "a factor has the wrong rank")
-    loop = MatmulBuilder(as_batch(left), as_batch(right))
+    loop = MatmulBuilder(_as_batch(left), _as_batch(right))
     value = loop.total
     if addend:
         require(addend.dtype == left.dtype and addend.rank <= rank, "the addend does not fit the product")
         value = _with_addend(loop, value, addend, beta, alpha)
     out = output(loop.shape[-rank:], left.dtype)
-    loop.write(as_batch(out), value)
+    loop.write(_as_batch(out), value)
     loop.solve()
     return out
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from gems_core.expression.nodes import HALVES
-from gems_core.operators.reducing import finite_values, require_float
+from gems_core.operators.reducing import finite_values
 from gems_core.plugin import Draw, MapBuilder, Operand, ReduceBuilder, require
 from gems_core.plugin import expression as ex
+from gems_core.plugin.promotion import require_float
 
 Results = tuple[Operand | None, ...]
 

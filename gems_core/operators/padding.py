@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from gems_core import expression as ex
-from gems_core.operators.memory_formats import in_format, suggested_format
+from gems_core.operators.indexing import replaced
+from gems_core.operators.memory_formats import suggested
 from gems_core.operators.moves import as_words, assign, distance_from, fill, load_placed, word_of
 from gems_core.operators.registry import operator
 from gems_core.plugin import Draw, Map, MapBuilder, Operand, bits_of, ceil_div, output, require
@@ -19,11 +20,11 @@ from gems_core.plugin.lowering import current
 from gems_core.plugin.operands import Number
 from gems_core.plugin.operators import Arguments
 from gems_core.plugin.strides import preserved
+from gems_core.problems.layout import Shape
 from gems_core.samples import drawn
 from gems_core.samples.draw import resized
 
 aten = torch.ops.aten
-_FIELDS: dict[str, Any] = {"family": "layout", "probe_dtypes": False}
 
 
 def _place(out: Operand, source: Operand, corner: dict[int, int], value: Number) -> None:
@@ -63,7 +64,7 @@ def _draw_pad(d: Draw) -> Arguments:
     return (drawn.tensor(d), widths, drawn.scalar(d) if d.chance() else 0), {}
 
 
-@operator(aten.constant_pad_nd.default, Map, draw=_draw_pad, **_FIELDS)
+@operator(aten.constant_pad_nd.default, Map, draw=_draw_pad, family="layout")
 def constant_pad_nd(source: Operand, pad: Sequence[int], value: Number) -> Operand:
     require(len(pad) % 2 == 0 and len(pad) <= 2 * source.rank, "the widths are not a pair for each last axis")
     kept, shape, corner = source, list(source.shape), {}
@@ -79,7 +80,7 @@ def constant_pad_nd(source: Operand, pad: Sequence[int], value: Number) -> Opera
     if not corner:
         return assign(output(shape, source.dtype, preserved(kept)), kept)
     require(all(shape[source.rank - len(pad) // 2 :]), "a padded axis is empty")
-    out = output(shape, source.dtype, in_format(tuple(shape), suggested_format(source)))
+    out = output(shape, source.dtype, suggested(source, tuple(shape)))
     _place(out, kept, corner, value)
     return out
 
@@ -103,7 +104,7 @@ def _draw_slice_backward(d: Draw) -> Arguments:
     return (d.lay_out(d.values(resized(shape, dim, length))), list(shape), dim, start, end, step), {}
 
 
-@operator(aten.slice_backward.default, Map, draw=_draw_slice_backward, size=_input_size, **_FIELDS)
+@operator(aten.slice_backward.default, Map, draw=_draw_slice_backward, size=_input_size, family="layout")
 def slice_backward(grad: Operand, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Operand:
     out, axis = _gradient_of_input(grad, sizes, dim)
     require(step > 0, "the step is not positive")
@@ -124,10 +125,8 @@ def slice_backward(grad: Operand, sizes: Sequence[int], dim: int, start: int, en
     return out
 
 
-def _with_axis_as(x: Operand, axis: int, sizes: Sequence[int], strides: Sequence[int]) -> Operand:
-    return x.viewed(
-        (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]), (*x.strides[:axis], *strides, *x.strides[axis + 1 :])
-    )
+def _with_axis_as(x: Operand, axis: int, sizes: Shape, strides: Shape) -> Operand:
+    return x.viewed(replaced(x.shape, axis, sizes), replaced(x.strides, axis, strides))
 
 
 def _draw_select_backward(d: Draw) -> Arguments:
@@ -137,7 +136,7 @@ def _draw_select_backward(d: Draw) -> Arguments:
     return (d.lay_out(d.values(kept)), list(shape), dim, d.plan.choice((0, -1, shape[dim] // 2))), {}
 
 
-@operator(aten.select_backward.default, Map, draw=_draw_select_backward, size=_input_size, **_FIELDS)
+@operator(aten.select_backward.default, Map, draw=_draw_select_backward, size=_input_size, family="layout")
 def select_backward(grad: Operand, sizes: Sequence[int], dim: int, index: int) -> Operand:
     out, axis = _gradient_of_input(grad, sizes, dim)
     size = out.shape[axis]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gems_core.operators.memory_formats import suggested
-from gems_core.operators.reducing import finite_values, normalization, require_float
+from gems_core.operators.reducing import finite_values, normalization
 from gems_core.plugin import (
     Draw,
     Map,
@@ -26,13 +26,14 @@ from gems_core.plugin import (
 )
 from gems_core.plugin import expression as ex
 from gems_core.plugin.operators import Arguments
+from gems_core.plugin.promotion import require_float
 from gems_core.problems.layout import MAX_ALIGNMENT, Shape, needs_64_bits
 
 aten = torch.ops.aten
 
 # Each load is written out in the kernel.
 _LARGEST_CELL = 9
-MOST_LOADS = 49
+_MOST_LOADS = 49
 
 
 class Window(NamedTuple):
@@ -133,7 +134,7 @@ def max_pool2d_with_indices(
     ceil_mode: bool,
 ) -> tuple[Operand, Operand]:
     windows, shape = _windows(source, (size, stride, padding, dilation), ceil_mode)
-    require(windows[0].size * windows[1].size <= MOST_LOADS, "the window is too large")
+    require(windows[0].size * windows[1].size <= _MOST_LOADS, "the window is too large")
     loop, taps, firsts = MapBuilder(shape), [], []
     lengths = [loop.scalar(length, torch.int32) for length in source.shape[-2:]]
     for axis, (w, length) in enumerate(zip(windows, lengths, strict=True), source.rank - 2):
@@ -177,7 +178,7 @@ def max_pool2d_with_indices_backward(
     require(grad.shape == indices.shape == shape, "the gradient or the indices do not have the pooled shape")
     require((grad.dtype, indices.dtype) == (source.dtype, torch.int64), "an operand has another dtype")
     counts = [ceil_div(w.extent, w.stride) for w in windows]
-    require(counts[0] * counts[1] <= MOST_LOADS, "too many windows overlap")
+    require(counts[0] * counts[1] <= _MOST_LOADS, "too many windows overlap")
     out, first_axis = output(source.shape, source.dtype, suggested(source)), source.rank - 2
     # A cell of one stride each way lies in few windows, so a lane that takes it all reads each once.
     is_tiled = all(source.shape[axis] % w.stride == 0 for axis, w in enumerate(windows, first_axis))

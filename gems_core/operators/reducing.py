@@ -8,16 +8,15 @@ from functools import partial
 
 import torch
 
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.plugin import Draw, Operand, Reduce, ReduceBuilder, output, require
 from gems_core.plugin.operators import Arguments
-from gems_core.plugin.promotion import FLOATS
 
 _MOST_AXES = 64
 
 Dims = int | Sequence[int] | None
 
-reduction = partial(operator, problem=Reduce, family="reduction", tolerance=4, probe_dtypes=False)
+reduction = partial(operator, problem=Reduce, family="reduction", tolerance=INEXACT)
 normalization = partial(reduction, family="normalization")
 
 
@@ -32,10 +31,6 @@ def row_output(loop: ReduceBuilder, keepdim: bool, dtype: torch.dtype) -> Operan
     """The call's next result, which has one element for each row."""
     shown = range(len(loop.shape)) if keepdim else loop.kept
     return output([loop.shape[axis] if axis in loop.kept else 1 for axis in shown], dtype)
-
-
-def require_float(dtype: torch.dtype) -> None:
-    require(dtype in FLOATS, "the dtype is not a real float of 16 bits or more")
 
 
 def finite_values(d: Draw, shape: Sequence[int]) -> torch.Tensor:

@@ -13,19 +13,26 @@ import torch
 
 from gems_core._compat.torch_private import has_kernel
 from gems_core.plugin import Operator, pointwise_operators
+from gems_core.plugin.operators import INDEXING
 from gems_core.plugin.pointwise_operators import Formula, Pointwise
 from gems_core.plugin.schemas import schema_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+INEXACT = 4
+"""The tolerance of an operator that stock's kernels do not all round alike."""
+
 _declared: list[Operator] = []
 
 
-def operator(function: Any, problem: type, **fields: Any) -> Callable[[Function], Function]:
+def operator(
+    function: Any, problem: type, family: str = INDEXING, **fields: Any
+) -> Callable[[Function], Function]:
     """Declare the lowering below as an `Operator`. Unless `fields` say otherwise, it gives stock's bits."""
 
     def declare(lower: Function) -> Function:
-        defaults: dict[str, Any] = {"family": "indexing", "tolerance": 0, "probe_dtypes": True}
+        # The indexing operators take elements of any dtype as bits, so they take more than stock does.
+        defaults: dict[str, Any] = {"family": family, "tolerance": 0, "probe_dtypes": family == INDEXING}
         _declared.append(Operator(function=function, problem=problem, lower=lower, **defaults | fields))
         return lower
 

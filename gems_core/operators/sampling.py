@@ -17,8 +17,7 @@ from gems_core.plugin import MapBuilder, Operand, ceil_div, prefer_stock
 from gems_core.plugin.lowering import StateWord, current
 from gems_core.problems.layout import Shape
 
-WORDS = 4
-"""In a block."""
+_BLOCK_WORDS = 4
 BLOCK_FOR_EACH = "each element would compute a block of random numbers for itself"
 _THREADS_IN_A_GROUP = 256
 
@@ -38,7 +37,7 @@ def random_state(loop: MapBuilder) -> list[Expr]:
 
 def reserve(blocks: int) -> None:
     """Have each call move its generator on by so many `blocks` for each thread."""
-    current.get().random_offset = WORDS * blocks
+    current.get().random_offset = _BLOCK_WORDS * blocks
     if not follows_stock():
         prefer_stock("stock PyTorch draws other random numbers on this device")
 
@@ -48,7 +47,7 @@ def _reserve_for(elements: int) -> int:
     hardware = current.get().hardware
     most = hardware.stock_philox_threads or hardware.compute_units * _THREADS_IN_A_GROUP
     threads = min(ceil_div(elements, _THREADS_IN_A_GROUP) * _THREADS_IN_A_GROUP, most)
-    reserve(ceil_div(elements, WORDS * threads))
+    reserve(ceil_div(elements, _BLOCK_WORDS * threads))
     return threads
 
 
@@ -66,9 +65,9 @@ def sample(
     threads = _reserve_for(elements)
     if all(lies_as(operand, order) for operand in operands):
         operands, order = [operand.viewed((elements,), (1,)) for operand in operands], (1,)
-        if blocks := elements // (WORDS * threads):
+        if blocks := elements // (_BLOCK_WORDS * threads):
             _sample_whole_blocks(operands, blocks, threads, write, values)
-            done = blocks * WORDS * threads
+            done = blocks * _BLOCK_WORDS * threads
             operands = [operand.narrow(0, done, elements - done) for operand in operands]
     else:
         prefer_stock(BLOCK_FOR_EACH)
@@ -83,11 +82,11 @@ def sample(
 def _sample_whole_blocks(
     operands: Sequence[Operand], blocks: int, threads: int, write: Write, values: Callable[[Block], Block]
 ) -> None:
-    loop, length = MapBuilder((blocks, threads)), ((blocks - 1) * WORDS + 1) * threads
+    loop, length = MapBuilder((blocks, threads)), ((blocks - 1) * _BLOCK_WORDS + 1) * threads
     block = philox.block_of(random_state(loop), loop.position(1), loop.position(0))
     for word, value in enumerate(values(block)):
         parts = (operand.narrow(0, word * threads, length) for operand in operands)
-        write(loop, value, *(part.viewed(loop.shape, (WORDS * threads, 1)) for part in parts))
+        write(loop, value, *(part.viewed(loop.shape, (_BLOCK_WORDS * threads, 1)) for part in parts))
     loop.solve()
 
 
@@ -100,7 +99,7 @@ def sample_in_vectors(operands: Sequence[Operand], vector: int, write: Write) ->
     turn, thread = _turn_and_thread(
         loop, _anchored(loop.position(0), loop.read(views[-1])), _reserve_for(elements)
     )
-    state, count = random_state(loop), ceil_div(vector, WORDS)
+    state, count = random_state(loop), ceil_div(vector, _BLOCK_WORDS)
     words = [word for n in range(count) for word in philox.block_of(state, thread, turn * count + n)]
     value = philox.uniform(philox.chosen(words[:vector], loop.coordinate((vector, 1))))
     write(loop, value, *views)

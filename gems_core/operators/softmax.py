@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from gems_core.expression.nodes import HALVES
-from gems_core.operators.reducing import finite_values, normalization, require_float, rows_of
+from gems_core.operators.reducing import finite_values, normalization, rows_of
 from gems_core.plugin import (
     Draw,
     Operand,
@@ -25,10 +25,11 @@ from gems_core.plugin import (
 from gems_core.plugin import expression as ex
 from gems_core.plugin.lowering import decline_under_autocast
 from gems_core.plugin.operators import Arguments
+from gems_core.plugin.promotion import require_float
 from gems_core.problems.layout import MAX_ALIGNMENT
 
 aten = torch.ops.aten
-_SHORT_ROW = 160
+_SHORT_ROW, _SHORT_ROW_OF_VECTORS = 160, 8
 
 
 def _logits(d: Draw) -> torch.Tensor:
@@ -72,7 +73,8 @@ def _rows(x: Operand, dim: int) -> ReduceBuilder:
     loop = rows_of(x, dim)
     is_plain = loop.axes == [x.rank - 1] and is_contiguous(x.shape, x.strides)
     in_vectors = gcd(x.alignment, loop.length * x.dtype.itemsize) == MAX_ALIGNMENT
-    if is_plain and call_device().type == "cuda" and loop.length <= (8 if in_vectors else _SHORT_ROW):
+    short = _SHORT_ROW_OF_VECTORS if in_vectors else _SHORT_ROW
+    if is_plain and call_device().type == "cuda" and loop.length <= short:
         prefer_stock("stock PyTorch has a kernel for each length of such short rows")
     return loop
 

@@ -12,13 +12,13 @@ from gems_core.operators.reducing import (
     finite_values,
     over_dims,
     reduction,
-    require_float,
     row_output,
     rows_of,
 )
 from gems_core.plugin import Draw, Operand, ReduceBuilder, require, with_forms
 from gems_core.plugin import expression as ex
 from gems_core.plugin.operators import Arguments
+from gems_core.plugin.promotion import require_float
 
 aten = torch.ops.aten
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from gems_core import expression as ex
@@ -21,15 +19,12 @@ def _draw(d: Draw) -> Arguments:
     return (d.lay_out(d.values(shape), written=True), d.plan.choice((0, 0, 1, -1, 5, -17, 2**40))), {}
 
 
-_FIELDS: dict[str, Any] = {"draw": _draw, "family": "layout", "probe_dtypes": False}
-
-
-@operator(with_forms(aten.tril.default), Map, **_FIELDS)
+@operator(with_forms(aten.tril.default), Map, draw=_draw, family="layout")
 def tril(source: Operand, diagonal: int) -> Operand:
     return _triangle(source, diagonal, is_lower=True)
 
 
-@operator(with_forms(aten.triu.default), Map, **_FIELDS)
+@operator(with_forms(aten.triu.default), Map, draw=_draw, family="layout")
 def triu(source: Operand, diagonal: int) -> Operand:
     return _triangle(source, diagonal, is_lower=False)
 

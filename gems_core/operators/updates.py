@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from gems_core.expression import opmath
 from gems_core.operators.copies import copy
 from gems_core.operators.halves import MAX_WIDTH, in_halves
 from gems_core.operators.indexing import replaced
-from gems_core.plugin import HostScalar, Operand, empty, output, require, scalar_tensor, solve
+from gems_core.plugin import HostScalar, Operand, empty, output, require, scalar_tensor, solve, word_dtype
 from gems_core.plugin.lowering import current
 from gems_core.plugin.operands import Number
+from gems_core.plugin.promotion import NUMBERS
 from gems_core.problems import Layout, Scatter
 from gems_core.problems.layout import Axis, Shape, axes_of, in_memory_order, merged, sizes, strides_of
-from gems_core.problems.scatter import Reduction, accumulator_for
-from gems_core.symbolic.instructions import WORDS
+from gems_core.problems.scatter import Reduction
 
-_NUMBERS = (*WORDS.values(), torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 REDUCTIONS: dict[str, Reduction] = {"prod": "prod", "mean": "mean", "amax": "amax", "amin": "amin"}
 _ON_BOOLS: dict[Reduction, Reduction] = {"sum": "amax", "amax": "amax", "prod": "amin", "amin": "amin"}
 # A complex mean is a complex division, which mixes the parts and whose bits differ between devices.
@@ -71,7 +71,7 @@ def apply_update(out: Operand, axis: int, index: Operand, source: Operand, updat
     same_value = reduce == "assign" and not source.strides[axis]
     operands = {"out": out, "source": source, "index": index}
     if update.alpha != 1:
-        operands["alpha"] = scalar_tensor(update.alpha, accumulator_for(dtype))
+        operands["alpha"] = scalar_tensor(update.alpha, opmath(dtype))
     problem = Scatter(
         groups=sizes(groups),
         count=along.size,
@@ -101,14 +101,14 @@ def apply_update(out: Operand, axis: int, index: Operand, source: Operand, updat
 def _arithmetic(dtype: torch.dtype, update: Update) -> tuple[torch.dtype, Reduction]:
     """The real dtype and the reduction that give `update` on elements of `dtype`."""
     if update.reduce == "assign":
-        return WORDS[min(dtype.itemsize, MAX_WIDTH)], "assign"
+        return word_dtype(min(dtype.itemsize, MAX_WIDTH)), "assign"
     if dtype == torch.bool:
         require(update.reduce in _ON_BOOLS and update.alpha == 1, "a mean or a scaled sum of bools")
         return torch.uint8, _ON_BOOLS[update.reduce]
     if dtype.is_complex:
         require(update.reduce == "sum", COMPLEX_ARITHMETIC)
         return dtype.to_real(), update.reduce
-    require(dtype in _NUMBERS, f"no arithmetic on {dtype}")
+    require(dtype in NUMBERS, f"no arithmetic on {dtype}")
     return dtype, update.reduce
 
 

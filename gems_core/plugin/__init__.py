@@ -48,7 +48,9 @@ from gems_core.plugin.sizing import ceil_div, next_power_of_2, word_dtype
 from gems_core.problems import (
     Attention,
     AttentionBackward,
+    Compaction,
     Copy,
+    Count,
     Gather,
     Layout,
     Map,
@@ -57,11 +59,11 @@ from gems_core.problems import (
     RowProblem,
     Scan,
     Scatter,
+    Selection,
     Sorting,
     Truth,
     View,
 )
-from gems_core.problems.compaction import Compaction, Count, Selection
 from gems_core.problems.layout import contiguous_strides, is_contiguous
 from gems_core.problems.reduce import Steps
 from gems_core.samples.draw import Draw

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_core import expression as ex
-from gems_core.expression.body import LIVE
+from gems_core.expression.body import LIVE, Body
 from gems_core.expression.combiners import Sum
 from gems_core.expression.nodes import parameter, substitute
 from gems_core.plugin.hardware import Hardware
@@ -114,16 +114,17 @@ def join_columns(problem: Reduce, parts: int) -> tuple[tuple[View, ...], Reduce]
     values, totals = (tuple(parameter((label, n), x.dtype) for n, x in enumerate(terms)) for label in "vt")
     row = tuple(ex.cast(total, out.dtype) for total, out in zip(totals, problem.column_sums, strict=True))
     summed = tuple((Sum(), (value,)) for value in values)
-    added = formula(values, (), (), summed, totals, row, _unread(row), (), problem.formula.primitives)
+    added = formula(values, (), (), summed, totals, row, _carried(row), (), problem.formula.primitives)
     return sums, Reduce(problem.reduced, (parts,), sums, (), (), problem.column_sums, (), added)
 
 
-def _unread(row: tuple[ex.Expr, ...]) -> tuple[ex.Expr, ...]:
+def _carried(row: tuple[ex.Expr, ...]) -> tuple[ex.Expr, ...]:
+    """The parameters that stand for `row`, as `Formula.carried`."""
     return tuple(parameter(("row", n), value.dtype) for n, value in enumerate(row))
 
 
 @functools.lru_cache(maxsize=4096)
-def _split(f: Formula, row_outputs: int) -> tuple[Formula, Formula, Any]:
+def _split(f: Formula, row_outputs: int) -> tuple[Formula, Formula, Body]:
     def variant(**changes: Any) -> Formula:
         return formula(*({**vars(f), "carried": (), "element": ()} | changes).values())
 
@@ -132,10 +133,10 @@ def _split(f: Formula, row_outputs: int) -> tuple[Formula, Formula, Any]:
     terms = tuple((combiner, tuple(next(remaining) for _ in term)) for combiner, term in f.terms)
     # Scratch holds no bools.
     stored = tuple(ex.cast(x, torch.int8) if x.dtype == torch.bool else x for x in f.row[row_outputs:])
-    loaded, row = _unread(stored), f.row[:row_outputs] + stored
+    loaded, row = _carried(stored), f.row[:row_outputs] + stored
     carried = {old: ex.cast(new, old.dtype) for old, new in zip(f.carried[row_outputs:], loaded, strict=True)}
     return (
-        variant(row=f.totals, carried=_unread(f.totals)),
-        variant(values=parts, terms=terms, row=row, carried=_unread(row)),
+        variant(row=f.totals, carried=_carried(f.totals)),
+        variant(values=parts, terms=terms, row=row, carried=_carried(row)),
         f.body((*loaded, *f.values, *f.scalars, LIVE), substitute(f.element, carried)),
     )

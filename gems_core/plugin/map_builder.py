@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from gems_core.problems.layout import (
     Shape,
     in_memory_order,
     merged,
-    needs_64_bits,
+    offset_dtype,
     sizes,
     strides_of,
 )
@@ -69,7 +70,7 @@ class MapBuilder:
     def coordinate(self, strides: Sequence[int], start: int = 0) -> Expr:
         """``start`` plus each axis' position times its stride: an int32, or an int64 if it may not fit."""
         largest = abs(start) + Layout(tuple(strides)).reach(self.shape)
-        dtype = torch.int64 if needs_64_bits(largest) else torch.int32
+        dtype = offset_dtype(largest)
         # A loop computes it in the width of its offsets.
         return Expr("cast", dtype, [self._input(Source(None, dtype, tuple(strides), start))])
 
@@ -140,27 +141,37 @@ class MapBuilder:
         self, shape: Shape, inputs: dict[Expr, Source], outputs: Sequence[tuple[Source, Expr]]
     ) -> None:
         results = [value for _, value in outputs]
-        used = self._supported(results)
+        used = supported_values(results)
         inputs, scalars = among(inputs, used), among(self._scalars, used)
         sources = [*(source for source, _ in outputs), *inputs.values()]
         axes = merged(in_memory_order(axes_over(shape, range(len(shape)), sources)), len(sources))
         operands: dict[str, Operand] = {}
         views = views_of(sources, axes, operands)
-        try:
-            body = Body([*inputs, *scalars, LIVE], results, tuple(self._hardware.primitives.items()))
-        except MissingPrimitive as reason:
-            raise Unsupported(str(reason)) from None
+        body = self._body([*inputs, *scalars], results)
         passed, exact = passed_scalars(scalars.values(), operands), all(value.op in EXACT for value in used)
         either_zero = any(value.op in ("maximum", "minimum") for value in used)
         read, written = views[len(outputs) :], views[: len(outputs)]
         solve(Map(sizes(axes), read, written, passed, body, exact, either_zero), **operands)
 
-    def _supported(self, results: Iterable[Expr]) -> set[Expr]:
-        """All that `results` depend on."""
-        used = walk(results)
-        for dtype in dict.fromkeys(value.dtype for value in used):
-            require(dtype == torch.bool or dtype in self._hardware.dtypes, f"the hardware has no {dtype}")
-        return set(used)
+    def _body(self, parameters: Sequence[Expr], results: Sequence[Expr]) -> Body:
+        with declining_missing_primitives():
+            return Body([*parameters, LIVE], results, tuple(self._hardware.primitives.items()))
+
+
+def supported_values(results: Iterable[Expr]) -> set[Expr]:
+    """All that `results` depend on. It declines the call if the chip lacks one of their dtypes."""
+    used, dtypes = walk(results), current.get().hardware.dtypes
+    for dtype in dict.fromkeys(value.dtype for value in used):
+        require(dtype == torch.bool or dtype in dtypes, f"the hardware has no {dtype}")
+    return set(used)
+
+
+@contextlib.contextmanager
+def declining_missing_primitives() -> Iterator[None]:
+    try:
+        yield
+    except MissingPrimitive as reason:
+        raise Unsupported(str(reason)) from None
 
 
 def _source(operand: Operand) -> Source:

@@ -7,10 +7,9 @@ from typing import Literal
 import torch
 
 from gems_core import expression as ex
-from gems_core.expression.body import LIVE, Body, MissingPrimitive
 from gems_core.expression.nodes import parameter
 from gems_core.plugin.lowering import current, solve
-from gems_core.plugin.map_builder import MapBuilder, Source, among, passed_scalars
+from gems_core.plugin.map_builder import MapBuilder, Source, among, passed_scalars, supported_values
 from gems_core.plugin.operands import Operand, Unsupported, require
 from gems_core.plugin.promotion import FLOATS
 from gems_core.problems import Layout, Matmul, View
@@ -46,14 +45,9 @@ class MatmulBuilder(MapBuilder):
             return super().solve()
         require(left.dtype in self._hardware.dtypes, f"the hardware has no {left.dtype}")
         results = [value for _, value in self._outputs]
-        used = self._supported(results)
+        used = supported_values(results)
         inputs, scalars = among(self._inputs, used), among(self._scalars, used)
-        try:
-            body = Body(
-                [self.total, *inputs, *scalars, LIVE], results, tuple(self._hardware.primitives.items())
-            )
-        except MissingPrimitive as reason:
-            raise Unsupported(str(reason)) from None
+        body = self._body([self.total, *inputs, *scalars], results)
         operands = {"ends": self._ends} if self._ends else {}
 
         def view(name: str, source: Source) -> View:

@@ -10,6 +10,7 @@ import torch
 
 from gems_core.plugin.hardware import Hardware
 from gems_core.plugin.plans import Launch, Pointer, Scratch
+from gems_core.plugin.sizing import ceil_div
 from gems_core.problems import Layout, View
 from gems_core.problems.layout import MAX_ALIGNMENT, Shape, contiguous_strides, needs_64_bits
 from gems_core.symbolic import gcd
@@ -84,7 +85,7 @@ def matrix(view: View, rows: int, columns: int, hardware: Hardware, ragged: int 
 def scratch_view(name: str, dtype: torch.dtype, shape: Shape) -> View:
     """Contiguous scratch, but for rows that are padded to whole vectors."""
     vector = MAX_ALIGNMENT // dtype.itemsize
-    strides = contiguous_strides((*shape[:-1], -(-shape[-1] // vector) * vector))
+    strides = contiguous_strides((*shape[:-1], ceil_div(shape[-1], vector) * vector))
     return View(Scratch(name, dtype, shape[0] * strides[0]), dtype, Layout(strides))
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 
 from gems_core import expression as ex
 from gems_core._compat.torch_private import is_overload
+from gems_core.plugin.broadcasting import broadcast_shape, broadcast_size
 from gems_core.plugin.lowering import call_device, current, output, output_dtype
 from gems_core.plugin.map_builder import REAL_DTYPES
 from gems_core.plugin.operands import Operand, require
@@ -160,28 +160,3 @@ class Pointwise:
             require(stored == dtype, "out= has another dtype and another shape")
             out = output(loop.shape, stored, self.strides(loop.shape, operands))
         return loop.write(out, ex.cast(value, dtype))
-
-
-def broadcast_shape(operands: Iterable[Operand]) -> Shape:
-    """It declines the call if there is none."""
-    shape: list[int] = []
-    for operand in operands:
-        shape = [1] * (operand.rank - len(shape)) + shape
-        for axis, size in enumerate(operand.shape, len(shape) - operand.rank):
-            if shape[axis] == 1:
-                shape[axis] = size
-            require(size == shape[axis] or size == 1, "shapes do not broadcast")
-    return tuple(shape)
-
-
-def broadcast_size(arguments: Mapping[str, Any]) -> int:
-    """The elements that the tensors broadcast to, found with no branch on a size."""
-    shapes = [x.shape for x in arguments.values() if isinstance(x, Operand) and x.rank]
-    if len(shapes) < 2:
-        return math.prod(shapes[0]) if shapes else 1
-    # On each axis the sizes are equal or 1, so with 1 taken off they are equal or 0.
-    last = [0] * max(map(len, shapes))
-    for shape in shapes:
-        for axis, size in enumerate(reversed(shape)):
-            last[axis] |= size - 1
-    return math.prod(position + 1 for position in last)

@@ -59,6 +59,10 @@ class Promotion(enum.Enum):
         return result == destination or (casts and _category(result) <= _category(destination))
 
 
+def require_float(dtype: torch.dtype) -> None:
+    require(dtype in FLOATS, "the dtype is not a real float of 16 bits or more")
+
+
 def result_type(inputs: Iterable[Input]) -> torch.dtype:
     """As ``torch.result_type``, for any number of real inputs. It declines the call for others."""
     # A 0-d tensor, and after it a number, counts only if it is of a higher category than what came before.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from gems_core import expression as ex
 from gems_core.expression import Expr
-from gems_core.expression.body import LIVE, MissingPrimitive
+from gems_core.expression.body import LIVE
 from gems_core.expression.combiners import (
     Combiner,
     Extreme,
@@ -26,11 +26,13 @@ from gems_core.plugin.map_builder import (
     Source,
     among,
     axes_over,
+    declining_missing_primitives,
     passed_scalars,
     stored,
+    supported_values,
     views_of,
 )
-from gems_core.plugin.operands import Operand, Unsupported
+from gems_core.plugin.operands import Operand
 from gems_core.problems import Reduce
 from gems_core.problems.layout import (
     contiguous_strides,
@@ -39,6 +41,9 @@ from gems_core.problems.layout import (
     sizes,
 )
 from gems_core.problems.reduce import formula
+
+# Each program leaves a row of partial sums, which must be few beside the rows that it reads.
+_LEAST_ROWS_PER_UNIT = 16
 
 
 class ReduceBuilder(MapBuilder):
@@ -144,7 +149,7 @@ class ReduceBuilder(MapBuilder):
         totals = [each for each in self._totals if not wanted.isdisjoint(each[2])]
         if not (totals or row or self._column_sums):
             return super().solve()
-        used = self._supported([*row, *element, *(value for _, term, _ in totals for value in term)])
+        used = supported_values([*row, *element, *(value for _, term, _ in totals for value in term)])
         scalars, inputs = among(self._scalars, used), among(self._inputs, used)
         row_inputs = {value: source for value, source in inputs.items() if self._is_of_the_row(source)}
         inputs = {value: source for value, source in inputs.items() if value not in row_inputs}
@@ -194,15 +199,13 @@ class ReduceBuilder(MapBuilder):
             formula=computed,
             column_sums=columns,
         )
-        try:
+        with declining_missing_primitives():
             problem.steps(0)
-        except MissingPrimitive as reason:
-            raise Unsupported(str(reason)) from None
         solve(problem, **operands)
 
 
 def sums_columns(hardware: Hardware, rows: int, length: int) -> bool:
-    return 1 < length <= hardware.column_sums_up_to and rows >= 16 * hardware.compute_units
+    return 1 < length <= hardware.column_sums_up_to and rows >= _LEAST_ROWS_PER_UNIT * hardware.compute_units
 
 
 def _hoisted(results: Sequence[Expr], varying: set[Expr], of_the_row: set[Expr]) -> list[Expr]:

@@ -1,7 +1,7 @@
 """The problems that every operator is lowered to: frozen values with no tensors in them."""
 
 from gems_core.problems.attention import Attention, AttentionBackward
-from gems_core.problems.compaction import Compaction, Count
+from gems_core.problems.compaction import Compaction, Count, Selection
 from gems_core.problems.copy import Copy
 from gems_core.problems.gather import Gather
 from gems_core.problems.layout import Layout
@@ -29,6 +29,7 @@ __all__ = [
     "RowProblem",
     "Scan",
     "Scatter",
+    "Selection",
     "Sorting",
     "Truth",
     "View",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gems_core.problems.layout import Layout, Shape, needs_64_bits
+from gems_core.problems.layout import Layout, Shape, needs_64_bits, offset_dtype
 from gems_core.problems.view import View
 
 
@@ -34,7 +34,7 @@ class Selection:
     @property
     def dtype(self) -> torch.dtype:
         """Of ``starts`` and ``total``."""
-        return torch.int64 if needs_64_bits(self.segments * self.segment) else torch.int32
+        return offset_dtype(self.segments * self.segment)
 
 
 @dataclass(frozen=True)

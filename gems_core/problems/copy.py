@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from gems_core.problems import size_classes
 from gems_core.problems.layout import MAX_ALIGNMENT, Layout, Shape, needs_64_bits
-from gems_core.problems.size_classes import flag
 from gems_core.symbolic import gcd, specialize
 
 
@@ -58,9 +57,9 @@ class Copy:
             or ("transposed" if 1 in outer else "strided"),
             size_classes.rows(self.shape[-1] * self.width),
             size_classes.aligned(self.shape[-1], self.width, self.out, *[self.source] * (last == 1)),
-            flag("turned", (self.shifts[-1] + self.rotation) * self.width % MAX_ALIGNMENT),
-            flag("repeated", 0 in outer),
-            flag("masked", self.mask),
+            size_classes.flag("turned", (self.shifts[-1] + self.rotation) * self.width % MAX_ALIGNMENT),
+            size_classes.flag("repeated", 0 in outer),
+            size_classes.flag("masked", self.mask),
         )
 
     def in_words(self, max_width: int) -> Copy:

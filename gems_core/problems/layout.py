@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from gems_core.symbolic import gcd
 
 Shape = tuple[int, ...]
@@ -40,6 +42,11 @@ class Layout:
 
 def needs_64_bits(*largest: int) -> bool:
     return any(number >= _INT32_REACH for number in largest)
+
+
+def offset_dtype(largest: int) -> torch.dtype:
+    """The integer that holds positions or offsets up to `largest`."""
+    return torch.int64 if needs_64_bits(largest) else torch.int32
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:

@@ -15,6 +15,10 @@ Probe = Callable[[Edit, Edit], Tensor]
 Edits and the result see a complex number as its two parts, on a last axis."""
 
 
+SUM_NUDGE = 1 / 41
+"""The `ErrorBound.nudge` of a sum. It is no power of two, so that the shrunk terms get other low bits."""
+
+
 @dataclass(frozen=True)
 class ErrorBound:
     """For each element of a result, the error that no right method need exceed, however small stock's is."""
@@ -70,6 +74,11 @@ class ProductLeeway(Leeway):
     """Of sums of products, which each chip adds up in an order of its own."""
 
     rounds = either_zero = cancels = True
+
+
+def finite_sizes(values: Tensor) -> Tensor:
+    """Their absolute values, with 0 for an infinity or a NaN."""
+    return values.nan_to_num(0, 0, 0).abs()
 
 
 def whole_storage(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gems_core.expression.body import Body
 from gems_core.problems import size_classes
-from gems_core.problems.layout import Shape, needs_64_bits
+from gems_core.problems.layout import MAX_ALIGNMENT, Shape, needs_64_bits
 from gems_core.problems.leeway import Leeway
 from gems_core.problems.view import Table, View
 
@@ -84,5 +84,5 @@ class Map:
             f"{len(memory)}-operands",
             "along" if all(stride in (0, 1) for stride in last) else "strided",
             size_classes.rows(self.shape[-1] * self.width),
-            size_classes.flag("aligned", self.shape[-1] * self.width % 16 == 0),
+            size_classes.flag("aligned", self.shape[-1] * self.width % MAX_ALIGNMENT == 0),
         )

@@ -8,24 +8,20 @@ from torch import Tensor
 
 from gems_core.expression.combiners import Combiner, Product, Sum
 from gems_core.expression.nodes import Expr, walk
-from gems_core.problems.leeway import Edit, Leeway
-
-
-def _sizes(terms: Tensor) -> Tensor:
-    return terms.nan_to_num(0, 0, 0).abs()
+from gems_core.problems.leeway import Edit, Leeway, finite_sizes
 
 
 def _large_factors(factors: Tensor) -> Tensor:
-    return _sizes(factors).clamp(min=1)
+    return finite_sizes(factors).clamp(min=1)
 
 
 def _inverted_small_factors(factors: Tensor) -> Tensor:
-    sizes = _sizes(factors)
+    sizes = finite_sizes(factors)
     return sizes.where(sizes > 0, 1).reciprocal().clamp(min=1)
 
 
 _WORST_ORDERS: dict[Combiner, tuple[Edit, ...]] = {
-    Sum(): (_sizes,),
+    Sum(): (finite_sizes,),
     Product(): (_large_factors, _inverted_small_factors),
 }
 

@@ -15,7 +15,7 @@ from gems_core.expression.combiners import Product, Sum
 from gems_core.expression.nodes import parameter
 from gems_core.problems import size_classes
 from gems_core.problems.layout import Shape, needs_64_bits
-from gems_core.problems.leeway import ErrorBound, Leeway, Probe
+from gems_core.problems.leeway import SUM_NUDGE, ErrorBound, Leeway, Probe
 from gems_core.problems.rows import RowProblem
 from gems_core.problems.view import View
 
@@ -158,7 +158,7 @@ class _ScanLeeway(Leeway):
         slack[scale >= limits.max] = math.inf
         # In float64 the reference is just one more order, with errors of its own.
         roundings = terms if problem.accumulator == torch.float64 else min(terms / 2, _MOST_ROUNDINGS)
-        return ErrorBound(scale, roundings + 2, slack, terms, nudge=1 / 41)
+        return ErrorBound(scale, roundings + 2, slack, terms, nudge=SUM_NUDGE)
 
 
 def _size(values: Tensor) -> Tensor:

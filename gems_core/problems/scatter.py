@@ -8,19 +8,13 @@ from typing import Literal
 
 import torch
 
+from gems_core.expression import opmath
 from gems_core.problems import size_classes
 from gems_core.problems.layout import Layout, Shape, needs_64_bits
 from gems_core.problems.leeway import Leeway
 from gems_core.problems.scatter_leeway import ScatterLeeway
 
 Reduction = Literal["assign", "sum", "prod", "mean", "amax", "amin"]
-
-
-def accumulator_for(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that values are combined in: 32 bits at least."""
-    if dtype.itemsize >= 4:
-        return dtype
-    return torch.float32 if dtype.is_floating_point else torch.int32
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,8 @@ class Scatter:
 
     @property
     def accumulator(self) -> torch.dtype:
-        return accumulator_for(self.dtype)
+        """The dtype that values are combined in: 32 bits at least."""
+        return opmath(self.dtype)
 
     @property
     def updates(self) -> int:

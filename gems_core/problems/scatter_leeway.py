@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gems_core.problems.layout import Layout, Shape
-from gems_core.problems.leeway import ErrorBound, Leeway, Probe, whole_storage
+from gems_core.problems.leeway import SUM_NUDGE, ErrorBound, Leeway, Probe, finite_sizes, whole_storage
 
 if TYPE_CHECKING:
     from gems_core.problems.scatter import Scatter
@@ -35,23 +35,25 @@ class ScatterLeeway(Leeway):
         underflow = terms * limits.tiny * limits.eps
         any_order = unrefereed or problem.zeroed or not problem.deterministic
         if problem.reduce == "prod":
-            scale = _size(probe(_same, _same))
+            scale = finite_sizes(probe(_same, _same))
             # What a partial product loses below the normal range, the later factors magnify.
-            dips = probe(_size, _below_one) < limits.tiny
+            dips = probe(finite_sizes, _below_one) < limits.tiny
             dips &= probe(lambda own: (own != 0).double(), torch.ones_like) != 0
             growth = probe(torch.ones_like, lambda x: x.abs().nan_to_num(1, math.inf).clamp(min=1))
             slack = torch.where(dips, underflow * growth.abs(), 0)
             if any_order:
-                slack[probe(_size, lambda x: _size(x).clamp(min=1)).abs() > limits.max] = math.inf
+                slack[probe(finite_sizes, lambda x: finite_sizes(x).clamp(min=1)).abs() > limits.max] = (
+                    math.inf
+                )
             return ErrorBound(scale, roundings, slack, terms, nudge=limits.eps)
 
         # In two parts, since a negative alpha would make them cancel.
-        scale = probe(_size, torch.zeros_like).abs() + probe(torch.zeros_like, _size).abs()
+        scale = probe(finite_sizes, torch.zeros_like).abs() + probe(torch.zeros_like, finite_sizes).abs()
         scale = scale.nan_to_num(torch.finfo(torch.float64).max)
         slack = torch.full_like(scale, underflow)
         if any_order and (scale >= limits.max / terms).any():
             slack[~(self._furthest_total(probe) < limits.max)] = math.inf
-        return ErrorBound(scale, roundings, slack, terms, nudge=1 / 41)
+        return ErrorBound(scale, roundings, slack, terms, nudge=SUM_NUDGE)
 
     def _furthest_total(self, probe: Probe) -> Tensor:
         """The largest size of a running sum in any order, all of which start from the output's own value."""
@@ -109,13 +111,9 @@ def _finite(values: Tensor) -> Tensor:
     return values.nan_to_num(0, 0, 0)
 
 
-def _size(values: Tensor) -> Tensor:
-    return _finite(values).abs()
-
-
 def _below_one(factors: Tensor) -> Tensor:
     """The sizes of the factors that shrink a product without making it zero, and 1 for the others."""
-    sizes = _size(factors)
+    sizes = finite_sizes(factors)
     return sizes.clamp(max=1).masked_fill(sizes == 0, 1)
 
 

@@ -1,4 +1,4 @@
-"""How an input or an output of a Map or a Reduce lies over the problem's axes."""
+"""How an input or an output lies over its problem's axes, with its name and dtype."""
 
 from __future__ import annotations
 

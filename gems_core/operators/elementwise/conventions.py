@@ -14,8 +14,6 @@ from gems_core.plugin.strides import elementwise_strides, preserved
 from gems_core.problems.layout import Shape, contiguous_strides
 
 BOTH = ("self", "other")
-INEXACT = 4
-"""The tolerance of a formula that stock's kernels do not all round alike."""
 
 
 def without_nan(values: torch.Tensor) -> torch.Tensor:

@@ -35,7 +35,7 @@ def _split(x: ex.Expr) -> tuple[ex.Expr, ex.Expr]:
     return ex.where(is_plain, ex.copysign(mantissa, x), x), ex.where(is_plain, exponent, 0)
 
 
-@operator(with_forms(aten.frexp.Tensor), Map, draw=_draw, family="pointwise", probe_dtypes=False)
+@operator(with_forms(aten.frexp.Tensor), Map, draw=_draw, family="pointwise")
 def frexp(source: Operand) -> tuple[Operand, Operand]:
     require(source.dtype in FLOATS, "the operator does not take this dtype")
     loop = PointwiseBuilder(source.shape, source.dtype)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 
 from gems_core import expression as ex
 from gems_core.operators.elementwise.activations import sigmoid
-from gems_core.operators.elementwise.conventions import INEXACT
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.plugin import Draw, Map, Operand, PointwiseBuilder, call_device, output, require, with_forms
 from gems_core.plugin.operators import Arguments
 from gems_core.plugin.promotion import FLOATS
@@ -19,7 +19,7 @@ from gems_core.samples.draw import resized
 
 aten = torch.ops.aten
 
-_FIELDS = {"family": "pointwise", "tolerance": INEXACT, "probe_dtypes": False}
+_FIELDS: dict[str, Any] = {"family": "pointwise", "tolerance": INEXACT}
 
 
 def _builder(first: Operand, *others: Operand) -> PointwiseBuilder:

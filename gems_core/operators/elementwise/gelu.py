@@ -15,8 +15,8 @@ import torch
 from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.expression.nodes import HALVES
-from gems_core.operators.elementwise.conventions import INEXACT, moderate
-from gems_core.operators.registry import pointwise
+from gems_core.operators.elementwise.conventions import moderate
+from gems_core.operators.registry import INEXACT, pointwise
 from gems_core.plugin import PointwiseBuilder, Promotion, require
 
 aten = torch.ops.aten

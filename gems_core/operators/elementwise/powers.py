@@ -6,8 +6,8 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression import Expr
-from gems_core.operators.elementwise.conventions import INEXACT, contiguous
-from gems_core.operators.registry import pointwise
+from gems_core.operators.elementwise.conventions import contiguous
+from gems_core.operators.registry import INEXACT, pointwise
 from gems_core.plugin import PointwiseBuilder, Promotion, require
 from gems_core.plugin.promotion import NUMBERS
 

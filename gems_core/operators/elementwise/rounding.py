@@ -9,10 +9,9 @@ import torch
 from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.operators.registry import pointwise
-from gems_core.plugin import PointwiseBuilder, Promotion, require, specialize
+from gems_core.plugin import PointwiseBuilder, Promotion, require, specialize, word_dtype
 from gems_core.plugin.pointwise_operators import Pointwise
 from gems_core.plugin.promotion import NUMBERS
-from gems_core.symbolic.instructions import WORDS
 
 aten = torch.ops.aten
 
@@ -50,7 +49,7 @@ def frac(x: Expr) -> Expr:
 
 @pointwise(aten.nextafter)
 def nextafter(x: Expr, goal: Expr, *, loop: PointwiseBuilder) -> Expr:
-    word = WORDS[loop.dtype.itemsize]
+    word = word_dtype(loop.dtype.itemsize)
     bits = ex.widen(ex.bitcast(ex.cast(ex.where(ex.eq(x, 0), ex.copysign(0, goal), x), loop.dtype), word))
     grows = ex.eq(x, 0) | ((x < goal) ^ (x < 0))
     stepped = ex.bitcast(ex.cast(ex.where(grows, bits + 1, bits - 1), word), loop.dtype)

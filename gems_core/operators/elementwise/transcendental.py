@@ -8,8 +8,7 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression import Expr
-from gems_core.operators.elementwise.conventions import INEXACT
-from gems_core.operators.registry import pointwise
+from gems_core.operators.registry import INEXACT, pointwise
 from gems_core.plugin import Promotion
 from gems_core.plugin.pointwise_operators import Pointwise
 

@@ -11,7 +11,7 @@ import torch
 from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.operators.moves import assign, fill
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.operators.updates import Update, apply_update
 from gems_core.plugin import (
     Draw,
@@ -30,17 +30,17 @@ from gems_core.plugin import (
 )
 from gems_core.plugin.lowering import INDEX_DTYPES, current
 from gems_core.plugin.operators import Arguments
+from gems_core.plugin.promotion import INTEGERS
 
 aten = torch.ops.aten
 
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _MOST_BINS = 2**31 - 2
 # Within these, a distance times a number of bins cannot overflow.
-_LARGEST_BOUND = {True: 2.0**90, False: 2**30}
+_LARGEST_FLOAT_BOUND, _LARGEST_INTEGER_BOUND = 2.0**90, 2**30
 _ONE_PASS = "stock PyTorch counts in one pass"
 _BAD_RANGE = "the range is empty, too large or not finite"
 
-_declare = partial(operator, problem=Map, family="order", probe_dtypes=False)
+_declare = partial(operator, problem=Map, family="order")
 
 
 def _require_repeatable() -> None:
@@ -65,14 +65,15 @@ def _draw_histc(d: Draw) -> Arguments:
 def histc(source: Operand, bins: int = 100, low: Any = 0, high: Any = 0) -> Operand:
     is_float = source.dtype in (torch.float32, torch.float64)
     require(
-        is_float or (source.dtype in _INTEGERS and call_device().type != "cpu"), "stock counts no such dtype"
+        is_float or (source.dtype in INTEGERS and call_device().type != "cpu"), "stock counts no such dtype"
     )
     require(0 < bins <= _MOST_BINS, "the number of bins is out of range")
     require(
         all(isinstance(x, int | float if is_float else int) for x in (low, high)),
         "a bound is of another kind",
     )
-    require(-_LARGEST_BOUND[is_float] <= low <= high <= _LARGEST_BOUND[is_float], _BAD_RANGE)
+    limit = _LARGEST_FLOAT_BOUND if is_float else _LARGEST_INTEGER_BOUND
+    require(-limit <= low <= high <= limit, _BAD_RANGE)
     is_given, differ = low < high, bits_of(low, source.dtype) != bits_of(high, source.dtype)
     require(differ or not is_given, _BAD_RANGE)
     _require_repeatable()
@@ -103,8 +104,7 @@ def _range_of(source: Operand, wide: torch.dtype) -> tuple[Operand, Operand]:
     rows, low, high = _extremes(source)
     low, high = ex.cast(low, wide), ex.cast(high, wide)
     low, high = ex.where(ex.eq(low, high), low - 1, low), ex.where(ex.eq(low, high), high + 1, high)
-    limit = _LARGEST_BOUND[wide.is_floating_point]
-    least, most = (-limit, limit) if wide.is_floating_point else _within(source.dtype, limit)
+    least, most = _bounds(source.dtype)
     start, end, holds = empty((), wide), empty((), wide), empty((1,), torch.int32)
     rows.write_row(start, low)
     rows.write_row(end, high)
@@ -114,8 +114,11 @@ def _range_of(source: Operand, wide: torch.dtype) -> tuple[Operand, Operand]:
     return start, end
 
 
-def _within(dtype: torch.dtype, limit: float) -> tuple[float, float]:
-    return max(torch.iinfo(dtype).min, -limit), min(torch.iinfo(dtype).max, limit)
+def _bounds(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -_LARGEST_FLOAT_BOUND, _LARGEST_FLOAT_BOUND
+    limits = torch.iinfo(dtype)
+    return max(limits.min, -_LARGEST_INTEGER_BOUND), min(limits.max, _LARGEST_INTEGER_BOUND)
 
 
 def _draw_bincount(d: Draw) -> Arguments:
@@ -125,9 +128,9 @@ def _draw_bincount(d: Draw) -> Arguments:
     return (bins, weights, d.plan.choice((0, 128))), {}
 
 
-@_declare(aten.bincount.default, draw=_draw_bincount, tolerance=4)
+@_declare(aten.bincount.default, draw=_draw_bincount, tolerance=INEXACT)
 def bincount(source: Operand, weights: Operand | None = None, minlength: int = 0) -> Operand:
-    require(source.rank == 1 and source.dtype in _INTEGERS, "it takes a vector of integers")
+    require(source.rank == 1 and source.dtype in INTEGERS, "it takes a vector of integers")
     require(minlength >= 0, "minlength is negative")
     if weights is not None:
         require(weights.shape == source.shape, "the weights have another shape")

@@ -46,7 +46,7 @@ def _draw(d: Draw) -> Arguments:
     return (d.lay_out(p.to(d.dtype)), min(d.plan.choice((1, 1, 3)), shape[-1]), d.chance(0.3)), {}
 
 
-@operator(with_forms(aten.multinomial.default), Reduce, draw=_draw, family="order", probe_dtypes=False)
+@operator(with_forms(aten.multinomial.default), Reduce, draw=_draw, family="order")
 def multinomial(p: Operand, samples: int, replacement: bool = False, *, generator: None = None) -> Operand:
     require(p.dtype in (torch.float32, torch.bfloat16, torch.float16), "it takes floats of up to 32 bits")
     require(p.rank in (1, 2) and 0 < p.shape[-1] <= _MOST_CATEGORIES, "there are no rows of categories")

@@ -8,13 +8,10 @@ from functools import partial
 import torch
 
 from gems_core import expression as ex
-from gems_core.expression.body import MissingPrimitive
-from gems_core.expression.nodes import walk
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.plugin import Draw, Operand, Scan, output, output_dtype, require, solve, with_forms
 from gems_core.plugin.lowering import current
-from gems_core.plugin.map_builder import REAL_DTYPES
-from gems_core.plugin.operands import Unsupported
+from gems_core.plugin.map_builder import REAL_DTYPES, declining_missing_primitives, supported_values
 from gems_core.plugin.operators import Arguments
 from gems_core.problems import Layout, View
 from gems_core.problems.layout import axes_of, in_memory_order, merged, sizes, strides_of
@@ -34,8 +31,7 @@ def scan(out: Operand, source: Operand, axes: Sequence[int], reduce: str = "sum"
         return out
     hardware, stored = current.get().hardware, torch.int8 if source.dtype == torch.bool else source.dtype
     term = ex.widen(ex.cast(ex.cast(element(stored), source.dtype), out.dtype))
-    for dtype in dict.fromkeys(value.dtype for value in walk([term])):
-        require(dtype == torch.bool or dtype in hardware.dtypes, f"the hardware has no {dtype}")
+    supported_values([term])
     every = axes_of(source.shape, source.strides, out.strides)
     kept = merged(in_memory_order(axis for n, axis in enumerate(every) if n not in axes), 2)
     scanned = merged((every[n] for n in axes), 2)
@@ -48,10 +44,8 @@ def scan(out: Operand, source: Operand, axes: Sequence[int], reduce: str = "sum"
         term=term,
         primitives=tuple(hardware.primitives.items()),
     )
-    try:
+    with declining_missing_primitives():
         _ = problem.bodies
-    except MissingPrimitive as reason:
-        raise Unsupported(str(reason)) from None
     solve(problem, source=source, out=out)
     return out
 
@@ -69,7 +63,7 @@ def _cumulative(source: Operand, dim: int, dtype: torch.dtype | None, reduce: st
     return out
 
 
-_declare = partial(operator, problem=Scan, family="order", tolerance=4, probe_dtypes=False)
+_declare = partial(operator, problem=Scan, family="order", tolerance=INEXACT)
 
 
 @_declare(with_forms(aten.cumsum.default), draw=partial(_draw, reduce="sum"))

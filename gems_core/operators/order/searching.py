@@ -37,7 +37,7 @@ def _draw(d: Draw) -> Arguments:
     return (d.lay_out(elements), d.lay_out(tests)), {"invert": d.chance()}
 
 
-@operator(with_forms(aten.isin.Tensor_Tensor), Map, draw=_draw, family="order", probe_dtypes=False)
+@operator(with_forms(aten.isin.Tensor_Tensor), Map, draw=_draw, family="order")
 def isin(elements: Operand, tests: Operand, *, assume_unique: bool = False, invert: bool = False) -> Operand:
     require(isinstance(elements, Operand), "the element is a number")
     require(torch.bool not in (elements.dtype, tests.dtype), "isin takes no bools")

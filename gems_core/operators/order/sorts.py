@@ -31,9 +31,9 @@ from gems_core.samples.draw import resized
 
 aten = torch.ops.aten
 
-# CUDA sorts rows up to the first length with a network, unless it must be stable, and those past the second
-# by radix. Before torch 2.13 it compares no others.
+# CUDA sorts rows up to this length with a network, unless it must be stable.
 _LONGEST_NETWORK = 32
+# It sorts other rows by comparison up to this length, and by radix beyond it.
 _LONGEST_COMPARED = 128 if Version(torch.__version__).release >= (2, 13) else 0
 _LONGEST_ROW = 2**31 - 1
 _MOST_DRAWN_PICKS = 50
@@ -101,7 +101,7 @@ def _draw_topk(d: Draw) -> Arguments:
     return (d.lay_out(values, keep=dim), k, dim, largest), {}
 
 
-_declare = partial(operator, problem=Sorting, family="order", probe_dtypes=False)
+_declare = partial(operator, problem=Sorting, family="order")
 
 
 @_declare(with_forms(aten.sort.stable, aten.sort.default), draw=_draw_sort)

@@ -12,7 +12,7 @@ from gems_core.operators.copies import copy, fill_where
 from gems_core.operators.halves import MAX_WIDTH
 from gems_core.operators.indexing import gather_along
 from gems_core.operators.selection.compacting import select
-from gems_core.operators.selection.subscripts import Indices, Subscript, index_dtype, placed, resolve
+from gems_core.operators.selection.subscripts import Indices, Subscript, placed, resolve
 from gems_core.operators.updates import Update, apply_update, as_operand, flattened, spread
 from gems_core.plugin import (
     HostScalar,
@@ -35,6 +35,7 @@ from gems_core.problems.layout import (
     in_memory_order,
     is_contiguous,
     merged,
+    offset_dtype,
     sizes,
     strides_of,
 )
@@ -114,7 +115,7 @@ def _expanded(index: Operand, shape: Shape) -> Operand:
 def _pick_elements(out: Operand, source: Operand, subscript: Subscript) -> None:
     """With no slice to share an offset, it is followed where it is computed."""
     loop, word = MapBuilder(out.shape), word_dtype(out.dtype.itemsize)
-    offset, valid = subscript.offset(loop, 1, index_dtype(source.span))
+    offset, valid = subscript.offset(loop, 1, offset_dtype(source.span))
     value = loop.load(replace(source, dtype=word), loop.checked(ex.where(valid, offset, 0), valid))
     loop.write(replace(out, dtype=word), value)
     loop.solve()
@@ -125,7 +126,7 @@ def _combined(subscript: Subscript, unit: int, extent: int, within: list[Axis] |
     (first, *others), within = subscript.picks, within or []
     if not others and not within and first.stride == unit:
         return first.indices
-    shape, dtype = (*(axis.size for axis in within), *subscript.shape), index_dtype(extent)
+    shape, dtype = (*(axis.size for axis in within), *subscript.shape), offset_dtype(extent)
     loop = MapBuilder(shape)
     offset, valid = subscript.offset(loop, unit, dtype)
     if within:

@@ -10,7 +10,7 @@ import torch
 
 from gems_core.operators.indexing import gather_along
 from gems_core.operators.moves import fill
-from gems_core.operators.registry import operator
+from gems_core.operators.registry import INEXACT, operator
 from gems_core.operators.updates import Update, apply_update, flattened, spread
 from gems_core.plugin import Draw, Gather, Operand, Scatter, declare_index, output, require
 from gems_core.plugin.operators import Arguments
@@ -19,7 +19,7 @@ from gems_core.problems.layout import Axis
 
 aten = torch.ops.aten
 
-_declare = partial(operator, family="selection", probe_dtypes=False)
+_declare = partial(operator, family="selection")
 
 
 def _draw_tokens(d: Draw) -> tuple[torch.Tensor, int, int]:
@@ -60,7 +60,7 @@ def _draw_backward(d: Draw) -> Arguments:
     aten.embedding_dense_backward.default,
     Scatter,
     draw=_draw_backward,
-    tolerance=4,
+    tolerance=INEXACT,
     stock_checks_indices=False,
 )
 def embedding_dense_backward(

@@ -10,7 +10,6 @@ import torch
 from gems_core import expression as ex
 from gems_core.operators.order.scans import scan
 from gems_core.operators.registry import operator
-from gems_core.operators.selection.subscripts import index_dtype
 from gems_core.operators.updates import flattened
 from gems_core.plugin import (
     Draw,
@@ -26,11 +25,12 @@ from gems_core.plugin import (
 )
 from gems_core.plugin.lowering import INDEX_DTYPES
 from gems_core.plugin.operators import Arguments
+from gems_core.problems.layout import offset_dtype
 from gems_core.samples import drawn
 
 aten = torch.ops.aten
 
-_declare = partial(operator, problem=Map, family="selection", probe_dtypes=False)
+_declare = partial(operator, problem=Map, family="selection")
 # Few depths of search, so that any number of counts compiles few kernels.
 _DEPTHS = (4, 12, 20, 31)
 
@@ -48,7 +48,7 @@ def masked_scatter_(target: Operand, mask: Operand, source: Operand) -> Operand:
     out, mask = output(target.shape, target.dtype), mask.broadcast_to(target.shape)
     if not out.elements:
         return out
-    ends = empty(out.shape, index_dtype(out.elements))
+    ends = empty(out.shape, offset_dtype(out.elements))
     scan(ends.at_least_1d(), mask.at_least_1d(), range(max(out.rank, 1)))
     counting, total = MapBuilder((1,)), empty((1,), ends.dtype)
     counting.write(total, counting.load(ends, counting.position(0, out.elements - 1)))
@@ -56,8 +56,8 @@ def masked_scatter_(target: Operand, mask: Operand, source: Operand) -> Operand:
     (count,) = read_back(total, [source.elements])
     require(count <= source.elements, "the source has fewer elements than the mask selects")
     loop, source = MapBuilder(out.shape), flattened(source, 0, source.rank)
-    rank = ex.cast(ex.maximum(loop.read(ends) - 1, 0), wide := index_dtype(source.span))
-    value = loop.load(source, rank * loop.scalar(source.strides[0], wide))
+    rank = ex.cast(ex.maximum(loop.read(ends) - 1, 0), offset_dtype(source.span))
+    value = loop.load(source, rank * loop.scalar(source.strides[0], rank.dtype))
     loop.write(out, ex.where(loop.read(mask), value, loop.read(target)))
     loop.solve()
     return out

@@ -10,10 +10,11 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.operators.indexing import size_of_subscript
-from gems_core.operators.selection.compacting import WAITING, select
+from gems_core.operators.selection.compacting import WAITING_FACTOR, select
 from gems_core.plugin import MapBuilder, Operand, declare_index, empty, require
-from gems_core.plugin.pointwise_operators import broadcast_shape, broadcast_size
-from gems_core.problems.layout import Shape, axes_of, contiguous_strides, merged, needs_64_bits
+from gems_core.plugin.broadcasting import broadcast_shape, broadcast_size
+from gems_core.plugin.lowering import INDEX_DTYPES
+from gems_core.problems.layout import Shape, axes_of, contiguous_strides, merged, offset_dtype
 
 Indices = Sequence[Operand | None]
 
@@ -39,7 +40,7 @@ def size_of_any_subscript(call: Mapping[str, Any]) -> int:
         return size_of_subscript(call)
     given = {str(axis): index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in _MASKS for index in given.values()):
-        return base.elements // WAITING
+        return base.elements // WAITING_FACTOR
     sliced = (size for axis, size in enumerate(base.shape) if str(axis) not in given)
     return math.prod(sliced) * broadcast_size(given)
 
@@ -94,10 +95,6 @@ class Subscript(NamedTuple):
         return total, valid
 
 
-def index_dtype(extent: int) -> torch.dtype:
-    return torch.int64 if needs_64_bits(extent) else torch.int32
-
-
 def resolve(base: Operand, indices: Indices, values_shape: Shape = ()) -> Subscript:
     """The host waits for each mask's count, which it expects to fit the other indices and the values."""
     tensors = placed(base, indices)
@@ -118,7 +115,7 @@ def resolve(base: Operand, indices: Indices, values_shape: Shape = ()) -> Subscr
             picks.append(Pick(index, base.shape[axes.start], strides[0]))
     shape = broadcast_shape(pick.indices for pick in picks)
     for pick in picks:
-        require(pick.indices.dtype in (torch.int32, torch.int64), "the index is not int32 or int64")
+        require(pick.indices.dtype in INDEX_DTYPES, "the index is not int32 or int64")
         if not pick.is_trusted and all(shape):
             declare_index(pick.indices, pick.extent, wrap_negative=True)
     return Subscript(picks, shape, list(range(first)), after)
@@ -132,7 +129,7 @@ def _positions(mask: Operand, strides: Shape, guess: int, is_early: bool) -> lis
         steps = [tuple(int(a == b) for b in range(mask.rank)) for a in range(mask.rank)]
     selected = select(mask)
     room = mask.elements if is_early else selected.count(guess)
-    columns = selected.compact(empty((room, len(axes)), index_dtype(mask.elements)), *steps)
+    columns = selected.compact(empty((room, len(axes)), offset_dtype(mask.elements)), *steps)
     count = selected.count(guess) if is_early else room
     vectors = (columns.narrow(1, n, 1).narrow(0, 0, count) for n in range(len(axes)))
     return [
