@@ -104,7 +104,7 @@ class Hardware:
     tail_masks_only: bool = False
     """If true, a mask may only cut off the end of each axis of a tile, as ``offset < n`` does."""
     exact_int32_division: bool = True
-    """If false, a block is divided exactly only in 64 bits, which portable scans, sorts and masks use."""
+    """If false, a block is divided exactly only in 64 bits, which the portable kernels then use."""
     exact_bfloat16_access: bool = True
     """If false, the compiler's own loads and stores of bfloat16 change some values, and portable scans
     decline it."""

@@ -17,7 +17,7 @@ from gems_core.plugin import (
     ceil_div,
     head_side,
 )
-from gems_core.portable.tiling import LEAST_SIDE, largest_side, parts_to_fill, programs
+from gems_core.portable.tiling import LEAST_SIDE, largest_side, parts_to_fill, programs, reducible
 
 _DEEPEST_HEAD = 256
 
@@ -43,7 +43,7 @@ def _tiling(problem: Attention, hardware: Hardware, config: Config) -> Tiling | 
     if depth > min(_DEEPEST_HEAD, hardware.max_reduce_elements or depth):
         return Decline("a head does not fit in one tile")
     keys = max(min(2 * side, 4 * side * side // depth) // problem.width, LEAST_SIDE)
-    keys = min(keys, hardware.max_reduce_elements or keys)
+    keys = reducible(keys, hardware)
     if problem.dtype in hardware.dot_dtypes:
         queries = LEAST_SIDE if problem.queries <= LEAST_SIDE else keys
     elif (hardware.max_tile_rank or 3) < 3:

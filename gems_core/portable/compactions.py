@@ -19,7 +19,7 @@ from gems_core.plugin import (
     word_dtype,
 )
 from gems_core.portable.kernels import compactions
-from gems_core.portable.tiling import grid, lacking
+from gems_core.portable.tiling import grid, is_wide, lacking, reducible
 
 
 def plan_count(problem: Count, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -37,7 +37,7 @@ def plan_count(problem: Count, hardware: Hardware, config: Config) -> Plan | Dec
         "shape": problem.shape,
         "strides": problem.mask.strides,
         "MAGNITUDE": problem.magnitude,
-        "WIDE": problem.wide or not hardware.exact_int32_division,
+        "WIDE": is_wide(problem, hardware),
         "WORDS": block // Selection.WORD,
         "WORD": Selection.WORD,
     }
@@ -67,7 +67,7 @@ def plan_compaction(problem: Compaction, hardware: Hardware, config: Config) -> 
         "elements": selection.elements,
         "segments": selection.segments,
         "tiles": selection.segment // block,
-        "WIDE": problem.wide or not hardware.exact_int32_division,
+        "WIDE": is_wide(problem, hardware),
         "BLOCK": block,
         "WORD": Selection.WORD,
     }
@@ -75,5 +75,4 @@ def plan_compaction(problem: Compaction, hardware: Hardware, config: Config) -> 
 
 
 def _block(hardware: Hardware) -> int:
-    most = min(hardware.preferred_tile, hardware.max_reduce_elements or Selection.GRAIN, Selection.GRAIN)
-    return max(most, Selection.WORD)
+    return max(reducible(min(hardware.preferred_tile, Selection.GRAIN), hardware), Selection.WORD)

@@ -17,11 +17,7 @@ from gems_core.plugin import (
     strided,
 )
 from gems_core.portable.kernels import loops
-from gems_core.portable.tiling import grid
-
-# Few widths of tile, so that rows of any length compile few kernels.
-_TERMS = (8, 64)
-_LEAST_TILES_IN_A_PART = 4
+from gems_core.portable.tiling import grid, is_wide, over, parts_to_fill, row_tile
 
 
 def plan_map(problem: Map, hardware: Hardware, config: Config) -> Plan:
@@ -29,28 +25,23 @@ def plan_map(problem: Map, hardware: Hardware, config: Config) -> Plan:
 
 
 def _mapping(problem: Map, hardware: Hardware, config: Config) -> Launch:
-    block = hardware.preferred_tile
     args = {
         "inputs": tuple(map(strided, problem.inputs)),
         "outputs": tuple(map(strided, problem.outputs)),
         "scalars": body_scalars(problem),
-        "total": problem.elements,
         "shape": problem.shape,
         "BODY": problem.body,
-        "WIDE": problem.wide,
-        "BLOCK": block,
+        "WIDE": is_wide(problem, hardware),
     }
-    programs = grid(ceil_div(problem.elements, block), hardware, config)
-    return Launch(loops.map_elements, programs, args, body_options(problem, hardware))
+    return over(problem.elements, loops.map_elements, args, hardware, config, body_options(problem, hardware))
 
 
 def plan_reduce(problem: Reduce, hardware: Hardware, config: Config) -> Plan | Decline:
     if problem.column_sums:
         return Decline("it sums no columns beside its rows")
     rows, terms = _tile(problem, hardware)
-    wanted = hardware.compute_units // ceil_div(problem.rows, rows)
-    parts = min(wanted, problem.length // (terms * _LEAST_TILES_IN_A_PART))
-    if parts < 2 or not problem.formula.terms:
+    parts = parts_to_fill(ceil_div(problem.rows, rows), problem.length // terms, hardware)
+    if parts == 1 or not problem.formula.terms:
         return Plan([_reducing(problem, 1, hardware, config)])
     partial, final, elements = split_rows(problem, parts)
     steps = [_reducing(partial, parts, hardware, config), _reducing(final, 1, hardware, config)]
@@ -58,14 +49,8 @@ def plan_reduce(problem: Reduce, hardware: Hardware, config: Config) -> Plan | D
 
 
 def _tile(problem: Reduce, hardware: Hardware) -> tuple[int, int]:
-    """The rows and the terms in a tile. Where neighbouring rows are adjacent, it takes many of them."""
-    lanes = hardware.preferred_tile
-    longest = min(lanes, hardware.max_reduce_elements or lanes)
-    strides = (view.layout.strides for view in problem.views if view.width)
-    is_across = problem.rows >= _TERMS[0] and next(strides, (1,))[-1] != 1
-    most = _TERMS[-1] if is_across else longest
-    terms = min(next((terms for terms in _TERMS if problem.length <= terms), most), longest)
-    return lanes // terms, terms
+    last_strides = (view.layout.strides[-1] for view in problem.views if view.width)
+    return row_tile(problem, next(last_strides, 1), hardware)
 
 
 def _reducing(problem: Reduce, parts: int, hardware: Hardware, config: Config) -> Launch:
@@ -82,7 +67,7 @@ def _reducing(problem: Reduce, parts: int, hardware: Hardware, config: Config) -
         "kept": problem.kept,
         "reduced": problem.reduced,
         "STEPS": problem.steps(1),
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
         "ROWS": rows,
         "TERMS": terms,
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gems_core.plugin import Config, Copy, Decline, Gather, Hardware, Plan, Pointer, word_dtype
 from gems_core.portable.kernels import moves
-from gems_core.portable.tiling import lacking, over
+from gems_core.portable.tiling import is_wide, lacking, over
 
 
 def _widest_word(hardware: Hardware) -> int:
@@ -27,7 +27,7 @@ def plan_copy(problem: Copy, hardware: Hardware, config: Config) -> Plan | Decli
         "out_strides": problem.out.strides,
         "source_strides": problem.source.strides,
         "mask_strides": mask.strides if mask else (),
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
     }
     return lacking(hardware, word) or Plan([over(problem.elements, moves.copy, args, hardware, config)])
 
@@ -47,7 +47,7 @@ def plan_gather(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
         "index_strides": problem.index.strides,
         "WRAP": problem.wrap_negative,
         "CHECK": hardware.device_assert,
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
     }
     launch = over(problem.elements, moves.gather, args, hardware, config)
     return lacking(hardware, word, problem.index_dtype) or Plan([launch])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,13 +21,10 @@ from gems_core.plugin import (
     strided,
 )
 from gems_core.portable.kernels import scans
-from gems_core.portable.tiling import grid, over
+from gems_core.portable.tiling import grid, is_wide, over, parts_to_fill, row_tile
 
-# Few widths of tile, so that rows of any length compile few kernels.
-_TERMS = (8, 64)
 # Some chips scan a tile term by term, so a float's error grows with the tile.
 _MOST_FLOAT_TERMS = 256
-_LEAST_TILES_IN_A_PART = 4
 _TERMS_OF_A_LANE = 32
 
 
@@ -36,9 +32,8 @@ def plan(problem: Scan, hardware: Hardware, config: Config) -> Plan | Decline:
     if refusal := _refusal(problem, hardware):
         return refusal
     rows, terms = _tile(problem, hardware)
-    wanted = hardware.compute_units // ceil_div(problem.rows, rows)
-    parts = min(wanted, problem.length // (terms * _LEAST_TILES_IN_A_PART))
-    if parts < 2:
+    parts = parts_to_fill(ceil_div(problem.rows, rows), problem.length // terms, hardware)
+    if parts == 1:
         return Plan([_launch(problem, problem.out, None, 1, hardware, config)])
     totals = Scratch("totals", problem.accumulator, problem.rows * parts)
     middle = problem.of_totals(View(totals, totals.dtype, Layout((parts, 1))), parts)
@@ -57,13 +52,8 @@ def _refusal(problem: Scan, hardware: Hardware) -> Decline | None:
 
 
 def _tile(problem: Scan, hardware: Hardware) -> tuple[int, int]:
-    """The rows and the terms in a tile. Where neighbouring rows are adjacent, it takes many of them."""
-    lanes = hardware.preferred_tile
-    longest = min(lanes, hardware.max_reduce_elements or lanes)
-    is_across = problem.rows >= _TERMS[0] and problem.source.layout.strides[-1] != 1
-    most = _TERMS[-1] if is_across else longest
-    terms = min(next((terms for terms in _TERMS if problem.length <= terms), most), longest)
-    return lanes // terms, min(terms, _MOST_FLOAT_TERMS) if problem.accumulator.is_floating_point else terms
+    rows, terms = row_tile(problem, problem.source.layout.strides[-1], hardware)
+    return rows, min(terms, _MOST_FLOAT_TERMS) if problem.accumulator.is_floating_point else terms
 
 
 def _arguments(
@@ -81,7 +71,7 @@ def _arguments(
         "START": problem.start,
         "RESULT": problem.result,
         "REDUCE": problem.reduce,
-        "WIDE": problem.wide or not hardware.exact_int32_division,
+        "WIDE": is_wide(problem, hardware),
     }
 
 
@@ -97,9 +87,7 @@ def _launch(
         "TERMS": terms,
     }
     programs = grid(ceil_div(problem.rows, rows) * parts, hardware, config)
-    return Launch(
-        scans.scan_rows, programs, args, {**hardware.indirect_options, **body_options(problem, hardware)}
-    )
+    return Launch(scans.scan_rows, programs, args, body_options(problem, hardware))
 
 
 def plan_lanes(problem: Scan, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -124,5 +112,6 @@ def _in_lanes(
 ) -> Launch:
     depth = min(problem.length, _TERMS_OF_A_LANE)
     args = _arguments(problem, out, totals, parts, hardware) | {"depth": depth, "TERM": problem.terms}
-    launch = over(problem.rows * parts, scans.scan_lanes, args, hardware, config)
-    return replace(launch, options={**launch.options, **body_options(problem, hardware)})
+    return over(
+        problem.rows * parts, scans.scan_lanes, args, hardware, config, body_options(problem, hardware)
+    )

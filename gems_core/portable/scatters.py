@@ -8,7 +8,7 @@ import torch
 
 from gems_core.plugin import Config, Decline, Hardware, Plan, Pointer, Scatter, Scratch, Sort, word_dtype
 from gems_core.portable.kernels import scatters
-from gems_core.portable.tiling import lacking, over
+from gems_core.portable.tiling import is_wide, lacking, over
 from gems_core.problems.layout import contiguous_strides
 
 _ATOMIC_FOR = {"sum": "add", "mean": "add", "amax": "max", "amin": "min"}
@@ -28,7 +28,7 @@ def _updates(problem: Scatter, hardware: Hardware) -> dict[str, Any]:
         "REDUCE": problem.reduce,
         "WRAP": problem.wrap_negative,
         "CHECK": hardware.device_assert,
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
     }
 
 
@@ -88,7 +88,7 @@ def _accumulated(
         "row_length": problem.row_length,
         "ENCODING": "bits" if cas else "ordered" if problem.reduce in ("amax", "amin") else "value",
         "REDUCE": problem.reduce,
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
     }
     whole_output = {
         **shared,
@@ -111,7 +111,7 @@ def _accumulated(
 
 
 def plan_sorted(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
-    key = torch.int64 if problem.wide else torch.int32
+    key = torch.int64 if is_wide(problem, hardware) else torch.int32
     keys, ordered = (Scratch(name, key, problem.updates) for name in ("keys", "sorted_keys"))
     order = Scratch("order", torch.int64, problem.updates)
     axis = len(problem.groups)
@@ -126,7 +126,7 @@ def plan_sorted(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
         "index_strides": problem.index.strides[: axis + 1],
         "WRAP": problem.wrap_negative,
         "CHECK": hardware.device_assert,
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
     }
     reducing = {
         "out": Pointer("out", problem.dtype),
@@ -145,7 +145,7 @@ def plan_sorted(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
         "out_columns": out_columns,
         "REDUCE": problem.reduce,
         "SELF": problem.include_self,
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
     }
     steps = (
         over(problem.updates, scatters.target_keys, keying, hardware, config),

@@ -6,7 +6,7 @@ import torch
 
 from gems_core.plugin import Config, Decline, Hardware, Plan, Scratch, Sorting, specialize, strided
 from gems_core.portable.kernels import sorts
-from gems_core.portable.tiling import lacking, over
+from gems_core.portable.tiling import is_wide, lacking, over
 
 OTHER_TIES = "it keeps equal elements in their order, and stock PyTorch may not"
 
@@ -39,7 +39,7 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
             "steps": run.bit_length(),
             "kept": problem.kept,
             "KEY": problem.key(problem.selects),
-            "WIDE": problem.wide or not hardware.exact_int32_division,
+            "WIDE": is_wide(problem, hardware),
         }
         steps.append(over(problem.rows * merged_length, sorts.merge_runs, args, hardware, config))
         length, run, held = merged_length, merged_run, merged

@@ -20,7 +20,7 @@ from gems_core.plugin import (
     word_dtype,
 )
 from gems_core.portable.kernels import truth
-from gems_core.portable.tiling import grid, lacking
+from gems_core.portable.tiling import grid, is_wide, lacking, reducible
 from gems_core.problems.layout import contiguous_strides
 
 _NARROW = 16
@@ -50,7 +50,7 @@ def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan | Decline:
 
 def _tile(problem: Truth, hardware: Hardware) -> tuple[int, int]:
     """Rows and columns, from a few choices so that a new size seldom compiles again."""
-    widest = min(hardware.preferred_tile, hardware.max_reduce_elements or hardware.preferred_tile)
+    widest = reducible(hardware.preferred_tile, hardware)
     across_rows = problem.rows > 1 and problem.kept_strides[-1] < problem.reduced_strides[-1]
     columns = min(widest, _NARROW) if across_rows or problem.length < widest // 4 else widest
     return hardware.preferred_tile // columns, columns
@@ -78,7 +78,7 @@ def _launch(
         "reduced_strides": problem.reduced_strides,
         "MAGNITUDE": problem.magnitude,
         "EVERY": problem.every,
-        "WIDE": problem.wide,
+        "WIDE": is_wide(problem, hardware),
         "ROWS": rows,
         "COLUMNS": columns,
     }

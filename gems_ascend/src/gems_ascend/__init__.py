@@ -20,8 +20,8 @@ from gems_core.plugin import (
 
 GEMS_API = ">=1.1,<2"
 _NAME = "ascend"
-# The first two divide vectors of integers, which is inexact here above 2**24. The rest would take the
-# products that the cube cores are known to refuse.
+# The first two divide vectors of integers, which here takes a scalar loop. The rest would take the products
+# that the cube cores are known to refuse.
 _EXCLUDED = frozenset(
     f"portable.{name}" for name in ("map", "reduce", "matmul", "attention", "attention_backward")
 )

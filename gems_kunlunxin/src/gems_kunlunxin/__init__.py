@@ -8,7 +8,7 @@ from gems_kunlunxin import chip, stack
 GEMS_API = ">=1.1,<2"
 
 _NAME = "kunlunxin"
-# Each reduces inside a loop, or passes none of the compiler's options.
+# Each reduces inside a loop, or converts bfloat16 with the chip's own instruction.
 _EXCLUDED = ("map", "reduce", "scan", "count", "compaction", "matmul", "attention", "attention_backward")
 
 
