@@ -19,6 +19,9 @@ STOCK = torch.index_select, torch.select
 def pytest_collection_modifyitems(items):
     """Start with the longest tests, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in LONGEST)
+    for item in items if not torch.cuda.is_available() else ():
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
 @pytest.hookimpl(tryfirst=True)

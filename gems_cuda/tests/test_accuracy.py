@@ -10,9 +10,8 @@ import gems_core as gems
 from gems_core.conformance.suites.accuracy import hazards
 from gems_core.plugin import Sort
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
+on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
 bf16, f32, f64 = torch.bfloat16, torch.float32, torch.float64

@@ -1,7 +1,6 @@
 """The conformance kit on gems-cuda's own kernels: simulated, and in full on a GPU."""
 
 import pytest
-import torch
 
 from gems_core.conformance import FORMULA_FAMILIES, conformance_test
 from gems_core.operators.registry import built_in
@@ -23,8 +22,7 @@ test_simulated_formulas = conformance_test(
 
 def on_gpu(**selection):
     # A worker process, since the checks of bad indices end in a device-side assert.
-    test = conformance_test("cuda", jobs=1, kernels="cuda.", **selection)
-    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")(test))
+    return pytest.mark.gpu(conformance_test("cuda", jobs=1, kernels="cuda.", **selection))
 
 
 test_on_the_gpu = on_gpu(large=True)

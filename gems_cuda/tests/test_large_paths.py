@@ -358,7 +358,6 @@ def test_simulated(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_gpu(name):
     check(name, "cuda", torch.cuda.get_device_properties(0).multi_processor_count + 1)
@@ -387,7 +386,6 @@ def test_a_bad_index_is_not_followed(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", INDEXED)
 def test_a_bad_index_is_not_followed_on_the_gpu(name, monkeypatch):
     check_bad_indices(

@@ -10,9 +10,8 @@ import torch
 import gems_core as gems
 from gems_cuda import stock
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 pytestmark = [
-    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)]),
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
     pytest.mark.filterwarnings("ignore:index_reduce"),
 ]
 

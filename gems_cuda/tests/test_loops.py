@@ -100,7 +100,6 @@ def test_simulated(name, dtype, launched):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [f32, bf16, f64], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_gpu(name, dtype):

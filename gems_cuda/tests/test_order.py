@@ -8,8 +8,7 @@ from gems_core.direct.explain import chosen_plans
 from gems_core.runtime.offline import compile_all
 from gems_cuda.driver import DRIVER
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def served(function, x, profile="one-sm"):
@@ -95,7 +94,6 @@ def test_topk_has_stocks_ties(device, length, k, ordered):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("rows", "length", "samples"), [(300, 5, 1), (40, 50_257, 1), (40, 1000, 7)])
 def test_multinomial_draws_what_stock_does(dtype, rows, length, samples):

@@ -17,7 +17,6 @@ from gems_core.planning import routes
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
     pytest.mark.filterwarnings("ignore:index_reduce"),
 ]
 

@@ -8,8 +8,7 @@ from gems_core.direct.explain import chosen_plans
 from gems_core.operators.selection import compacting
 from gems_core.runtime.offline import compile_all
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 backward = torch.ops.aten.embedding_dense_backward
 

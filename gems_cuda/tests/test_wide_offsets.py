@@ -7,7 +7,6 @@ import gems_core as gems
 from gems_core.direct.explain import chosen_plans
 from gems_core.runtime import offline
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CALLS = {
     "roll": lambda x: x.roll(3),
     "roll_rows": lambda x: x[: x.numel() // 999 * 999].view(-1, 999).roll((1, 500), (0, 1)),
@@ -45,7 +44,6 @@ def test_a_size_just_under_two_to_the_31_is_compiled_as_64_bits():
 
 
 @pytest.mark.gpu
-@needs_gpu
 @pytest.mark.parametrize("size", [2**31 - 1, 2**31 + 2**16])
 @pytest.mark.parametrize("name", CALLS)
 def test_around_two_to_the_31_on_the_gpu(name, size):
@@ -76,7 +74,6 @@ PAST_THE_LIMIT = {
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("rows", [2**15 - 2**8, 2**15 + 8])
 @pytest.mark.parametrize("name", PAST_THE_LIMIT)
 def test_odd_widths_on_either_side_of_the_limit(name, rows):

@@ -107,22 +107,26 @@ def test_auto_prefers_it_to_a_cuda_plugin_and_overrides_the_cuda_key(python):
         "a_gpu-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: a-gpu\nVersion: 1",
         "a_gpu-1.dist-info/entry_points.txt": "[gems.backends]\na_gpu = a_gpu",
         "a_gpu.py": """
-            from gems_core.plugin import Backend, hookimpl
+            from gems_core.plugin import Backend, Hardware, hookimpl
 
             GEMS_API = ">=1"
 
             @hookimpl
             def gems_backend():
+                chip = Hardware(name="chip", compute_units=1)
                 return Backend(
                     name="a_gpu", device_type="cuda", dispatch_key="CUDA", probe=lambda: None,
-                    hardware=None, profiles={},
+                    hardware=lambda index: chip, profiles={"chip": chip},
                 )
         """,
     }
     script = """
         import torch
         import gems_core as gems
+        from gems_core.backends.discovery import plugins
         from gems_core.dispatch.session import active
+
+        assert plugins().named("a_gpu").why_unusable() is None
 
         vendor = torch.library.Library("aten", "IMPL")
         vendor.impl("roll", lambda *args: None, "CUDA", allow_override=True)

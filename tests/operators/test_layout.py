@@ -10,8 +10,7 @@ from torch.nn.functional import pad
 import gems_core as gems
 
 aten = torch.ops.aten
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
-DEVICES = ["cpu", pytest.param("cuda", marks=on_a_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -11,8 +11,7 @@ from gems_core.backends import discovery, interpreter
 from gems_core.direct.explain import chosen_plans
 from gems_core.runtime.offline import compile_all, variants
 
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
-DEVICES = ["cpu", pytest.param("cuda", marks=on_a_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def cuda_kernels(device, profile="one-sm", **settings):

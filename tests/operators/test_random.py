@@ -14,8 +14,7 @@ from gems_core.expression import philox
 from gems_core.expression.nodes import constant, walk
 from gems_core.planning import generators
 
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
-DEVICES = ["cpu", pytest.param("cuda", marks=on_a_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SIMULATED_THREADS = 2048
 # The counter's low word overflows after the first block.
 SEED, OFFSET = 0xFEDCBA9876543210, 4 * (2**32 - 1)
@@ -226,7 +225,7 @@ def layouts(dtype):
 
 
 @pytest.mark.parametrize("name", DRAWS)
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_stream_and_the_offset_are_stocks(device, name):
     torch.cuda.init()
     generator, lines = torch.cuda.default_generators[0], []
@@ -256,7 +255,7 @@ def test_the_stream_and_the_offset_are_stocks(device, name):
 
 
 @pytest.mark.parametrize(("gate", "outcome"), [("1", "served"), ("0", "cannot")])
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_no_draw_of_stocks_on_another_thread_is_forgotten(device, gate, outcome, monkeypatch):
     monkeypatch.setenv("GEMS_GATE", gate)
     generator, calls = torch.Generator(device), 3000
@@ -279,7 +278,7 @@ def test_no_draw_of_stocks_on_another_thread_is_forgotten(device, gate, outcome,
     assert generator.get_offset() == expected
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_captured_graph_draws_new_numbers_at_each_replay(device):
     x, graph = torch.ones(4096, device=device), torch.cuda.CUDAGraph()
     with serving(device), gems.record() as log:
@@ -291,7 +290,7 @@ def test_a_captured_graph_draws_new_numbers_at_each_replay(device):
     assert not torch.equal(*masks)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_seeded_program_draws_stocks_numbers_through_the_gate(device):
     """cuDNN's LSTM seeds its own dropout again whenever the generator's offset is set."""
     lstm, graph = torch.nn.LSTM(8, 8, 2, dropout=0.5, device=device), torch.cuda.CUDAGraph()

@@ -107,13 +107,9 @@ def test_a_pin_names_its_line():
     assert template.pins == (f"{__file__}:{PINNED['hashed dataclass'].__code__.co_firstlineno}",)
 
 
-def test_code_that_needs_a_real_int_raises_or_pins():
-    tape = Tape([9])
-    try:
-        json.dumps(tape.input(0))
-    except TypeError:
-        return
-    assert tape.pins
+def test_c_code_cannot_read_a_traced_number_unseen():
+    with pytest.raises(TypeError, match="not JSON serializable"):
+        traced(json.dumps, 9)
 
 
 def test_an_error_that_the_code_catches_is_guarded():

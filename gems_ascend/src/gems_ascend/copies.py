@@ -8,8 +8,20 @@ from dataclasses import replace
 
 from gems_ascend import tuning
 from gems_ascend.kernels import copies
-from gems_ascend.tiling import Buffer, Footprint, Shape, choose, innermost, long_axes
-from gems_core.plugin import Config, Copy, Decline, Hardware, Launch, Plan, Pointer, ceil_div, word_dtype
+from gems_ascend.tiling import Buffer, Footprint, choose, innermost, long_axes
+from gems_core.plugin import (
+    Config,
+    Copy,
+    Decline,
+    Hardware,
+    Launch,
+    Plan,
+    Pointer,
+    ceil_div,
+    contiguous_strides,
+    is_contiguous,
+    word_dtype,
+)
 
 # The vector unit has few instructions for 8-byte integers.
 WIDEST_WORD = 4
@@ -20,13 +32,9 @@ def plan(problem: Copy, hardware: Hardware, config: Config) -> Plan | Decline:
     problem = problem.in_words(WIDEST_WORD)
     if not problem.rotation:
         return Plan([_launch(problem, 0, hardware, config)])
-    if any(problem.out.strides[axis] != _volume(problem.shape, axis) for axis in long_axes(problem.shape)):
+    if not is_contiguous(problem.shape, problem.out.strides):
         return Decline("a flat rotation needs a contiguous output")
     return Plan([_launch(box, position, hardware, config) for box, position in _boxes(problem)])
-
-
-def _volume(shape: Shape, axis: int) -> int:
-    return math.prod(shape[axis + 1 :])
 
 
 def _boxes(problem: Copy) -> Iterator[tuple[Copy, int]]:
@@ -35,8 +43,8 @@ def _boxes(problem: Copy) -> Iterator[tuple[Copy, int]]:
     Each axis gives the box before the rotation's coordinate and the box after it.
     """
     shape, start, position = problem.shape, problem.start, -problem.rotation
-    for axis, (size, stride) in enumerate(zip(shape, problem.source.strides, strict=True)):
-        volume = _volume(shape, axis)
+    axes = zip(shape, problem.source.strides, contiguous_strides(shape), strict=True)
+    for axis, (size, stride, volume) in enumerate(axes):
         cut = problem.rotation // volume % size
         resume = cut if axis == len(shape) - 1 else cut + 1
         for first, length in ((0, cut), (resume, size - resume)):

@@ -5,7 +5,6 @@ The chip has no working compare-and-swap, so after the sort each output row has 
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from gems_core.plugin import (
     Scratch,
     Sort,
     ceil_div,
+    contiguous_strides,
 )
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -105,7 +105,7 @@ def _operands(problem: Scatter) -> dict[str, Any]:
 def _keying(problem: Scatter, sort: Sort, hardware: Hardware, config: Config) -> Launch:
     shape = (*problem.groups, problem.count)
     index = problem.index.strides[: len(shape)]
-    keys = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    keys = contiguous_strides(shape)
     first_targets = (*(stride // problem.count * problem.extent for stride in keys[:-1]), 0)
     buffers = [Buffer(keys, sort.keys.dtype.itemsize), Buffer(index, problem.index_dtype.itemsize)]
     axes = long_axes(shape)

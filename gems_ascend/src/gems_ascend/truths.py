@@ -20,6 +20,7 @@ from gems_core.plugin import (
     Pointer,
     Scratch,
     Truth,
+    contiguous_strides,
     gcd,
     specialize,
     word_dtype,
@@ -38,7 +39,7 @@ def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan:
     if parts <= 1:
         return Plan([_launch(problem, out, source, 1, hardware, config)])
     partial = Scratch("partial", torch.int8, parts * problem.rows)
-    dense = tuple(math.prod(problem.kept[axis + 1 :]) for axis in range(len(problem.kept)))
+    dense = contiguous_strides(problem.kept)
     first = replace(problem, out=Layout(dense))
     second = Truth(problem.kept, (parts,), 1, -1, problem.every, problem.out, Layout((*dense, problem.rows)))
     return Plan(

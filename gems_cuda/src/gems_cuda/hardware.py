@@ -191,7 +191,7 @@ def _simulated_h100(name: str, units: int, cache: int) -> Hardware:
 
 
 PROFILES = {
-    "h100": _simulated_h100("NVIDIA H100 (simulated)", units=132, cache=50 * 2**20),
+    "h100": _simulated_h100("NVIDIA H100 (simulated)", units=132, cache=50 * _MIB),
     # Tensors small enough to simulate fill this chip, and so reach the kernels meant for large ones.
-    "one-sm": _simulated_h100("one multiprocessor of an H100", units=1, cache=2**19),
+    "one-sm": _simulated_h100("one multiprocessor of an H100", units=1, cache=512 * _KIB),
 }

@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 
 import gems_core as gems
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -82,6 +81,6 @@ def _outcome(program):
     return len(caught)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def bench(request):
     return Bench(request.param)

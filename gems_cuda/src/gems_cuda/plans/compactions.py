@@ -30,7 +30,7 @@ def plan_count(problem: Count, hardware: Hardware, config: Config) -> Plan:
     selection, is_dense = problem.selection, problem.mask.strides == (1,)
     counts = Scratch("counts", torch.int32, selection.segments)
     is_narrow = problem.width <= 2 and is_dense and problem.mask.alignment == tiling.VECTOR_BYTES
-    words = config.get("words", _WORDS if is_narrow else _WORDS // 2)
+    words = _WORDS if is_narrow else _WORDS // 2
     counting = {
         "mask": Pointer("mask", word_dtype(problem.width)),
         "bits": Pointer("bits", torch.int16),
@@ -52,9 +52,8 @@ def plan_count(problem: Count, hardware: Hardware, config: Config) -> Plan:
         "segments": selection.segments,
         "BLOCK": _COUNTS_AT_ONCE,
     }
-    options = tiling.options(config.get("count_warps", 8))
     steps = [
-        Launch(compactions.count_segments, (selection.segments,), counting, options),
+        Launch(compactions.count_segments, (selection.segments,), counting, tiling.options(8)),
         Launch(compactions.sum_counts, (1,), summing, tiling.options(32)),
     ]
     slower = None if "shared_bytes" in hardware.options else "only the portable kernel could compact"
@@ -64,10 +63,10 @@ def plan_count(problem: Count, hardware: Hardware, config: Config) -> Plan:
 def plan_compaction(problem: Compaction, hardware: Hardware, config: Config) -> Plan | Decline:
     if "shared_bytes" not in hardware.options:
         return shared_memory.NO_BLOCK
-    selection, columns, warps = problem.selection, problem.columns, config.get("warps", 4)
+    selection, columns, warps = problem.selection, problem.columns, 4
     magics, shifts = zip(*(tiling.divisors(column.shape) for column in columns), strict=True)
     # Loads want many lanes in flight. Coordinates load nothing, and idle lanes would only divide in vain.
-    each = config.get("each", 4 if any(column.source.width for column in columns) else 2)
+    each = 4 if any(column.source.width for column in columns) else 2
     block_bytes = Selection.GRAIN * _POSITION_BYTES
     args = {
         "bits": Pointer("bits", torch.int16),

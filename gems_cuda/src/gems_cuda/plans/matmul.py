@@ -106,7 +106,7 @@ def _tiling(problem: Matmul, reads_narrowly: bool, hardware: Hardware, config: C
     rows, columns, depth, warps, stages = (config.get(*each) for each in zip(Tile._fields, tile, strict=True))
     fitting = (hardware.local_memory_bytes or 0) // ((rows + columns) * depth * problem.width)
     spare = hardware.compute_units // _tiles(problem, rows, columns)
-    parts = config.get("parts", min(spare, problem.depth // (depth * _LEAST_STEPS_IN_A_PART)))
+    parts = min(spare, problem.depth // (depth * _LEAST_STEPS_IN_A_PART))
     options = {"num_warps": warps, "num_stages": min(stages, fitting)}
     return Tiling(rows, columns, depth, parts if parts > 1 else 1, config.get("programs"), options)
 
@@ -137,8 +137,8 @@ def _tile(problem: Matmul, reads_narrowly: bool, hardware: Hardware) -> Tile:
 
 def _on_copies(problem: Matmul, right: bool, hardware: Hardware, tiling: Tiling) -> list[Launch]:
     """Of the left factor, and maybe the `right`. Slices of the batch or the rows share the scratch."""
-    lines, length = (8, 512) if min(problem.rows, problem.depth) >= 2048 else (16, 128)
-    copying, steps = Tiling(lines, length, options={"num_warps": 4}), []
+    rows, columns = (8, 512) if min(problem.rows, problem.depth) >= 2048 else (16, 128)
+    copying, steps = Tiling(rows, columns, options={"num_warps": 4}), []
     axis: Literal[0, 1] = 0 if problem.batch > 1 else 1
     if axis == 0:
         copied = (problem.rows + (problem.columns if right else 0)) * problem.depth

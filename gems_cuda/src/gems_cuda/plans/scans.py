@@ -38,8 +38,8 @@ def plan(problem: Scan, hardware: Hardware, config: Config) -> Plan:
     if tiles == 1:
         return Plan([Launch(scans.scan_held, (blocks,), args, options)])
     # Parts cost a second read, which only an idle chip repays.
-    is_split = blocks * config.get("idle", 2) < hardware.compute_units and tiles >= 4
-    each = ceil_div(tiles, config.get("parts", _MOST_PARTS[tile.axis])) if is_split else tiles
+    is_split = blocks * 2 < hardware.compute_units and tiles >= 4
+    each = ceil_div(tiles, _MOST_PARTS[tile.axis]) if is_split else tiles
     parts = ceil_div(tiles, each)
     totals = Scratch("totals", problem.accumulator, problem.rows * parts) if is_split else None
     args |= {
@@ -48,7 +48,7 @@ def plan(problem: Scan, hardware: Hardware, config: Config) -> Plan:
         "START": problem.start,
         "JOIN": problem.join(tile.axis),
         "REDUCE": problem.reduce,
-        "PARTS": config.get("parts", _MOST_PARTS[tile.axis]),
+        "PARTS": _MOST_PARTS[tile.axis],
     }
     scanning = Launch(scans.scan_tiles, (blocks * parts,), args, options)
     if not is_split:
@@ -87,7 +87,7 @@ def _columns(problem: Scan, hardware: Hardware, config: Config) -> Tile:
     # With short rows, or enough to fill the chip, each lane walks its own, and nothing passes between lanes.
     if problem.length <= _LONGEST_WALKED or vectors >= hardware.compute_units * 2 * warps * WARP:
         return Tile(0, vector, warps * WARP * vector, _SHALLOW, warps)
-    lanes = config.get("lanes", 8 if vector > 1 else WARP if problem.rows > 16 else 4)
+    lanes = 8 if vector > 1 else WARP if problem.rows > 16 else 4
     return Tile(0, vector, lanes * vector, warps * WARP // lanes * config.get("vectors", 8), warps)
 
 

@@ -200,9 +200,8 @@ def _memory_order(shape: Shape, strides: Shape, tally: int | None) -> list[int]:
     """The axes from the outermost in memory; a row with a `tally` stays together whatever its stride."""
     if tally is not None:
         strides = (*strides[:-1], -1)
-    return sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -strides[axis]) or [
-        0
-    ]
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    return sorted(axes, key=lambda axis: -strides[axis]) or [0]
 
 
 def _picked(values: Shape, order: list[int]) -> Shape:

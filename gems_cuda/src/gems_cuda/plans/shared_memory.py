@@ -10,12 +10,13 @@ from gems_cuda.plans.tiling import WARP, WORD_BYTES
 from gems_cuda.plans.traits import is_float_sum, needs_fixed_order
 
 KIB = 2**10
+MEDIUM_BLOCK_BYTES = 47 * KIB
 MOST_WARPS = 32
 NO_BLOCK = Decline("this Triton cannot be asked for more shared memory")
 NO_ATOMIC = Decline("no atomic on one word gives this result")
 _TRITONS_OWN_BYTES = 3 * KIB
 # Few sizes of block, since each is a variant, and the fewest warps that keep a multiprocessor busy with each.
-_WARPS = {4 * KIB: 2, 16 * KIB: 4, 47 * KIB: 16, 96 * KIB: 16, 130 * KIB: 32}
+_WARPS = {4 * KIB: 2, 16 * KIB: 4, MEDIUM_BLOCK_BYTES: 16, 96 * KIB: 16, 130 * KIB: 32}
 _WARPS_PER_UNIT = 64
 _LEAST_WARPS_PER_UNIT = 24
 _LEAST_INDICES_PER_THREAD = 4

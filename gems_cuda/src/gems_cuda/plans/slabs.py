@@ -74,7 +74,8 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
         return Decline("the indexed axis is too long for shared memory")
 
     lines = max(min(_USUAL_BYTES // line_bytes, config.get("updates", 4096) // problem.count), 1)
-    wanted = max(lines // WARP * WARP, WARP if line_bytes * WARP <= 47 * KIB else least_lanes)
+    holds_a_warp = line_bytes * WARP <= shared_memory.MEDIUM_BLOCK_BYTES
+    wanted = max(lines // WARP * WARP, WARP if holds_a_warp else least_lanes)
     lanes = inner.size if inner.size <= min(wanted * 3 // 2, room) else wanted
     all_layers = math.prod(axis.size for axis in outer)
     layers = min(max(lines // lanes, 1), all_layers)

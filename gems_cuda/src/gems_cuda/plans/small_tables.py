@@ -15,6 +15,9 @@ _TARGETS = (4, 32)
 _COLUMNS = (8, 32, 128)
 _MOST_CELLS = 2**20
 _FEW_CELLS = 2048
+# The neighbours that a thread takes from a row, and the loads that it has in flight.
+_VECTOR, _BATCH = 4, 4
+_PROGRAMS_PER_UNIT = 10
 
 
 def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -31,16 +34,15 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     if not (tiling.asked_for(NAME, config) or tiling.fills_the_chip(problem.elements, hardware)):
         return Decline("so few updates are sorted as soon")
 
-    each, batch = config.get("each", 4), config.get("batch", 4)
-    columns = min(next((columns for columns in _COLUMNS if length <= columns), _COLUMNS[-1]), WARP * each)
-    updates, column_tiles = WARP * each // columns, ceil_div(length, columns)
+    columns = min(next((columns for columns in _COLUMNS if length <= columns), _COLUMNS[-1]), WARP * _VECTOR)
+    updates, column_tiles = WARP * _VECTOR // columns, ceil_div(length, columns)
     # A part that had fewer updates would spend more on its totals than on them.
-    wanted = hardware.compute_units * config.get("programs_per_unit", 10) // column_tiles
+    wanted = hardware.compute_units * _PROGRAMS_PER_UNIT // column_tiles
     most = max(min(wanted, problem.count // (4 * problem.extent)), 1)
-    span = ceil_div(problem.count, most * batch * updates)
-    parts = ceil_div(problem.count, span * batch * updates)
+    span = ceil_div(problem.count, most * _BATCH * updates)
+    parts = ceil_div(problem.count, span * _BATCH * updates)
     partials = Scratch("partials", torch.float32, parts * cells)
-    is_aligned = gcd(each, length, source_step, problem.source.alignment // problem.width) == each
+    is_aligned = gcd(_VECTOR, length, source_step, problem.source.alignment // problem.width) == _VECTOR
     summing = {
         "partials": partials,
         "source": Pointer("source", problem.dtype),
@@ -55,8 +57,8 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
         "TARGETS": next(targets for targets in _TARGETS if problem.extent <= targets),
         "UPDATES": updates,
         "COLUMNS": columns,
-        "VECTOR": each if is_aligned else 1,
-        "BATCH": batch,
+        "VECTOR": _VECTOR if is_aligned else 1,
+        "BATCH": _BATCH,
     }
     tall, wide = (512, 8) if cells <= _FEW_CELLS else (64, 64)
     joining = {

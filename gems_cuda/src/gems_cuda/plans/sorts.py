@@ -32,7 +32,7 @@ _SHORTEST, _LONGEST_FAST, _LONGEST = 16, 1024, 2048
 # Few counts, so that few kernels are compiled.
 _COUNTS = (8, 32, 64, 256)
 _LONGEST_NETWORK = 32
-_GROUP = 16
+_GROUP, _GROUPS_IN_A_TILE = 16, 256
 _FEW_ROWS = 512
 _SHORTEST_FOR_THE_LARGEST_COUNT = 2**15
 _LONGEST_PACKED = 2**30 - 1
@@ -49,7 +49,7 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
         return Decline("a key and its position do not fit in one word")
     # Only a narrow key can be taken from a group, or share a word with its place in stock's order.
     count = next((count for count in _COUNTS if problem.count <= count and problem.width <= 4), None)
-    if count is None and problem.length > config.get("longest", _LONGEST):
+    if count is None and problem.length > _LONGEST:
         return Decline("a row does not fit in registers")
     steps = _stable(problem, count, hardware, config)
     if problem.stable or problem.count == 1 or not (problem.selects or problem.length <= _LONGEST_NETWORK):
@@ -66,14 +66,13 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
 
 def _stable(problem: Sorting, count: int | None, hardware: Hardware, config: Config) -> list[Launch]:
     """The first `count` elements of a row all lie in the `count` groups whose least keys come first."""
-    size = config.get("group", _GROUP)
-    if count is None or problem.length <= max(count * size, config.get("longest", _LONGEST_FAST)):
+    if count is None or problem.length <= max(count * _GROUP, _LONGEST_FAST):
         terms = specialize(next_power_of_2(max(problem.length, _SHORTEST)))
         kept = min(count or terms, terms) if problem.selects else terms
         return [_holding(problem, None, terms, kept, hardware, config)]
     if problem.rows <= _FEW_ROWS and count < _COUNTS[-1]:
         config = {"items": 8, **config}
-    groups, level = ceil_div(problem.length, size), problem.length.bit_length()
+    groups, level = ceil_div(problem.length, _GROUP), problem.length.bit_length()
 
     def scratch(name: str, dtype: torch.dtype, length: int) -> View:
         held = Scratch(f"{name}{specialize(level)}", dtype, problem.rows * length)
@@ -85,9 +84,9 @@ def _stable(problem: Sorting, count: int | None, hardware: Hardware, config: Con
         (problem.rows,), groups, problem.count, torch.int32, least, unused, chosen, selects=True
     )
     return [
-        _grouping(problem, least, groups, size, config),
+        _grouping(problem, least, groups),
         *_stable(choosing, count, hardware, config),
-        _holding(problem, chosen, count * size, count, hardware, config),
+        _holding(problem, chosen, count * _GROUP, count, hardware, config),
     ]
 
 
@@ -107,8 +106,8 @@ def _holding(
     problem: Sorting, groups: View | None, terms: int, count: int, hardware: Hardware, config: Config
 ) -> Launch:
     lanes = max(terms // config.get("items", 32 if terms <= 128 and count <= 8 else 16), 2)
-    threads = max(lanes, config.get("warps", 4) * WARP)
-    word = "float64" if config.get("doubles", hardware.arch in _FAST_DOUBLES) else "int64"
+    threads = max(lanes, 4 * WARP)
+    word = "float64" if hardware.arch in _FAST_DOUBLES else "int64"
     args = {
         **_operands(problem),
         "groups": groups and groups.operand,
@@ -124,8 +123,8 @@ def _holding(
     return Launch(sorts.sort_held, grid, args, tiling.options(threads // WARP))
 
 
-def _grouping(problem: Sorting, least: View, groups: int, size: int, config: Config) -> Launch:
-    vector, tile = VECTOR_BYTES // problem.width, config.get("tile", 4096)
+def _grouping(problem: Sorting, least: View, groups: int) -> Launch:
+    vector = VECTOR_BYTES // problem.width
     runs = problem.length % vector == 0 and views.runs_along(problem.source, -1, vector)
     args = {
         "source": strided(problem.source),
@@ -136,11 +135,11 @@ def _grouping(problem: Sorting, least: View, groups: int, size: int, config: Con
         "KEY": problem.key(problem.selects),
         "WIDE": problem.wide,
         "VECTOR": vector if runs else 1,
-        "GROUPS": tile // size,
-        "GROUP": size,
+        "GROUPS": _GROUPS_IN_A_TILE,
+        "GROUP": _GROUP,
     }
     return Launch(
-        sorts.least_of_groups, (problem.rows * ceil_div(groups, tile // size),), args, tiling.options(8)
+        sorts.least_of_groups, (problem.rows * ceil_div(groups, _GROUPS_IN_A_TILE),), args, tiling.options(8)
     )
 
 

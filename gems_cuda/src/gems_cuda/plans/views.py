@@ -1,4 +1,4 @@
-"""A Map's or a Reduce's operands and axes as the kernels take them."""
+"""The operands and axes of a problem that has views, as the kernels take them."""
 
 from __future__ import annotations
 
