@@ -6,9 +6,10 @@ leaves the order of its arithmetic free, it need only be about as close to the f
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ DEFAULT_TOLERANCE = 4.0
 
 # Stock's error on a few elements can be small by luck, so it is also measured on so many nudged operands.
 _NUDGES = 16
+# Where a decaying result is 0 even in float64, a true tail this small has been lost to cancellation.
 _CANCELLED_IN_FLOAT64 = 2.0**-40
 # Stock counts as making at least so many roundings. In float64 nothing is wider to measure its error by.
 _LEAST_ROUNDINGS = {torch.float32: 2, torch.float64: 512}
@@ -37,10 +39,14 @@ class Change:
     others: Edit | None = None
     number_dtype: torch.dtype | None = None
     """If given, a positional Python number is an operand too, and is rounded to this dtype first."""
+    promotes_integers: bool = False
+    """Integer operands become floats too, by way of the default dtype as in ``cosh``."""
 
     def tensor(self, values: Tensor, is_first: bool) -> Tensor:
         if not is_inexact(values):
-            return values
+            if not self.promotes_integers:
+                return values
+            values = values.to(torch.get_default_dtype())
         changed = values.detach().to(
             self.dtype.to_complex() if values.is_complex() else self.dtype, copy=True
         )
@@ -117,10 +123,19 @@ class Judge:
     @functools.cached_property
     def _exact(self) -> Results:
         """Stock's own results stand in if the call's other arguments forbid wider operands."""
+        change = self._change(torch.float64)
         try:
-            return self._reference(self._change(torch.float64))
+            exact = dict(self._reference(change))
         except RuntimeError:
             return self._expected
+        # A float that comes from integers alone still has the default dtype.
+        if narrow := [
+            label for label, x in exact.items() if x.is_floating_point() and x.dtype != change.dtype
+        ]:
+            with contextlib.suppress(RuntimeError, IndexError):  # The integers are an index or a mask.
+                promoted = self._reference(replace(change, promotes_integers=True))
+                exact |= {label: promoted[label] for label in narrow}
+        return exact
 
     def _change(self, dtype: torch.dtype, first: Edit | None = None, others: Edit | None = None) -> Change:
         return Change(dtype, first, others, self._leeway.number_dtype)

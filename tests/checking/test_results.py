@@ -135,6 +135,16 @@ def test_a_tolerance_is_a_factor_on_stocks_own_error(dtype):
     )
 
 
+@pytest.mark.parametrize("op", ["cosh", "sinh", "_foreach_cosh", "_foreach_sinh"])
+def test_a_float_that_comes_from_integers_is_held_to_float64(op):
+    # The CPU's vector code overflows at 89, though the result fits in float32.
+    x = torch.arange(60, 124)
+    with gems.use("interpreter", ops=op, verify=True), gems.record() as log:
+        getattr(torch, op)([x, x.float()] if "foreach" in op else x)
+    assert [call.verified for call in log.calls] == [True]
+    assert "against float64" in generic(x.double().cosh().float() * 1.001, torch.cosh, x, tolerance=4)
+
+
 def test_no_tolerance_excuses_a_flushed_subnormal():
     x = torch.tensor([0.0, 1.0, -95.0])
     assert "first at [2]" in generic(x.exp() * (x > -90), torch.exp, x, tolerance=4)
