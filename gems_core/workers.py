@@ -25,6 +25,8 @@ Handler = Callable[[Job], tuple[Answer, bool]]
 START_TIMEOUT_S = 600.0
 _EXIT_TIMEOUT_S = 10.0
 _LONGEST_BATCH = 32
+# `wait` overflows on a timeout of weeks, and takes no infinite one.
+_LONGEST_WAIT_S = 3600.0
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class WorkerPool(Generic[Job, Answer]):
                 if worker.ready and not worker.batch and waiting:
                     worker.assign(self._next_batch(waiting, group))
             busy = [worker for worker in workers if worker.busy]
-            soonest = min(deadline, *(worker.deadline for worker in busy))
+            soonest = min(time.monotonic() + _LONGEST_WAIT_S, deadline, *(worker.deadline for worker in busy))
             readable = wait([worker.pipe for worker in busy], max(soonest - time.monotonic(), 0))
             for worker in busy:
                 if worker.pipe in readable or worker.deadline <= time.monotonic():

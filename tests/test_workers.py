@@ -55,6 +55,11 @@ def test_a_lost_worker_costs_one_job_of_its_batch(job, reason):
     assert lost == [(job, WorkerLost(f"the worker process {reason}"))]
 
 
+@pytest.mark.parametrize("timeout_s", [1e9, float("inf")])
+def test_a_timeout_may_be_endless(timeout_s):
+    assert [job for job, _ in answers([0], timeout_s=timeout_s)] == [0]
+
+
 def test_a_run_ends_at_its_deadline():
     with closing(WorkerPool(make_handler, 1, 60)) as pool:
         assert list(pool.run(["hang"], deadline=time.monotonic() + 0.2)) == []
