@@ -106,7 +106,7 @@ _DEPENDENT_OPERANDS: dict[str, Callable[..., None]] = {
 
 
 def _host_scalar(scalar: Any) -> Tensor:
-    return torch.ones((), dtype=scalar.dtype, device="cpu")
+    return torch.tensor(scalar.value, dtype=scalar.dtype, device="cpu")
 
 
 def _random(operand: Any) -> Tensor:

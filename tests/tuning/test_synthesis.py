@@ -12,6 +12,7 @@ from gems_core.bench.drawn import bench_call
 from gems_core.bench.oracle import Oracle, WrongResult
 from gems_core.direct.intercept import capture
 from gems_core.dispatch.router import Router
+from gems_core.plugin import HostScalar
 from gems_core.tuning import recorded
 from gems_core.tuning.trials import Case, Trial
 
@@ -52,6 +53,12 @@ def test_a_kernel_serves_the_made_up_call_and_is_right_also_after_a_timed_run(na
         trial.checked(Table())()
         trial.checked(Table())
     assert [call.outcome for call in log.calls] == ["served"] * 3
+
+
+def test_a_host_scalar_keeps_its_value_which_may_choose_the_kernel():
+    call = recorded.RecordedCall.of(capture(X.mul, (X,), {}).read("cpu"))
+    trial = trial_of(lambda: X.mul(X), args=[call.args[0], HostScalar(0.5, torch.float64)])
+    assert trial.call.args[1].item() == 0.5
 
 
 def test_groups_are_whole_vectors_that_cover_the_rows():
