@@ -20,7 +20,7 @@ from gems_core.conformance.suites.templates import judge_templates
 from gems_core.direct.explain import explain
 from gems_core.errors import IndexRangeError, NoKernelError
 from gems_core.planning.lowering import Lowered, watchers
-from gems_core.planning.recording import CallRecord
+from gems_core.planning.recording import CallRecord, split_kernels
 from gems_core.plugin.operators import INDEXING
 from gems_core.plugin.schemas import schema_of
 from gems_core.problems import Attention, AttentionBackward, Map, Matmul, Reduce, Scan
@@ -68,7 +68,7 @@ def judge(check: Check, subject: Subject) -> Result:
         while len(seen) < runs and seen[-1].error is None:
             seen.append(observe(call, subject.device))
     served = [entry for entry in log.calls if entry.outcome == "served"]
-    kernels = tuple(sorted({name for entry in served for name in str(entry.kernel).split("+")} - {"none"}))
+    kernels = tuple(split_kernels(str(entry.kernel) for entry in served))
     refused = [str(entry.reason) for entry in log.calls if COMPILE_FAILURE in str(entry.reason)]
 
     if (

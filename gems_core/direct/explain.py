@@ -13,6 +13,7 @@ from gems_core.planning.calls import Call, is_transfer
 from gems_core.planning.kernels import Choices, offers
 from gems_core.planning.lowering import described, lower
 from gems_core.planning.planner import TRANSFER, Planner, choices_for, why_not_worth_planning
+from gems_core.planning.recording import join_kernels
 from gems_core.planning.stock import unobserved
 from gems_core.plugin import Operand, Plan
 from gems_core.plugin.operands import Unsupported
@@ -46,7 +47,7 @@ class Explanation:
     def kernel(self) -> str | None:
         if self.backend is None:
             return None
-        return "+".join(c.kernel for c in self.candidates if c.verdict == "chosen") or "none"
+        return join_kernels(c.kernel for c in self.candidates if c.verdict == "chosen")
 
     def __str__(self) -> str:
         outcome = (

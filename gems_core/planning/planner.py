@@ -16,7 +16,7 @@ from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Described, Signature, Stock, describe, is_transfer
 from gems_core.planning.kernels import Choices, offers
 from gems_core.planning.lowering import Lowered, lower, size_of
-from gems_core.planning.recording import CallRecord, Outcome
+from gems_core.planning.recording import CallRecord, Outcome, join_kernels
 from gems_core.planning.routes import Declined, Route, Served, same_route
 from gems_core.planning.sort_steps import with_own_sorts
 from gems_core.planning.stock import implements_dtype
@@ -72,14 +72,15 @@ def has_long_list(choices: Choices, overload: Overload, values: Iterable[Any]) -
 
 
 def why_not_worth_planning(choices: Choices, overload: Overload, call: Described) -> str | None:
+    if choices.routing != "fastest":
+        return None
     if has_long_list(choices, overload, call.arguments.values()):
         return LONG_LIST
     overload = choices.target.in_force(overload)
     declared = overload.operator
-    smallest = choices.target.smallest_served(declared.name, declared) if choices.routing == "fastest" else 0
-    if choices.routing == "fastest" and declared.family_of_call:
-        family = declared.family_of_call(call.arguments)
-        smallest = choices.target.stock_wins_below.get(family) if family else smallest
+    smallest = choices.target.smallest_served(declared.name, declared)
+    if declared.family_of_call and (family := declared.family_of_call(call.arguments)):
+        smallest = choices.target.stock_wins_below.get(family)
     if smallest is None:
         return NOT_MEASURED
     size = size_of(overload, call) if smallest else None
@@ -155,7 +156,7 @@ class Planner:
         done, pause = lowering.done, lowering.pause
         problems = [] if lowering.resized and not pause else lowering.problems
         solved = self._solved(self._choices, lowered, problems)
-        names = [chosen.kernel for chosen, _ in solved]
+        kernels = join_kernels(chosen.kernel for chosen, _ in solved)
         due = slice(done.problems, pause.problems if pause else None)
         problems, solved = problems[due], solved[due]
         plans = [chosen.plan for chosen, _ in solved]
@@ -165,9 +166,7 @@ class Planner:
         block = [Allocation((scratch,), (1,), torch.uint8)] if scratch else []
         backend = self._choices.target.backend.name
         route = Served(
-            record=CallRecord(
-                overload.operator.name, overload.name, "served", backend, "+".join(names) or "none"
-            ),
+            record=CallRecord(overload.operator.name, overload.name, "served", backend, kernels),
             device=lowering.device,
             allocations=(*allocations, *block),
             steps=tuple(step for _, steps in solved for step in steps),
@@ -240,7 +239,7 @@ def plans_of(
 ) -> Sequence[Chosen]:
     """The plans that a call compiles, found with no device. `choices` are as `choices_for` gave them."""
     planner = _WithoutSteps(choices, signature, None)
-    planner._choices = choices
+    planner._choices = choices  # With no stock kernel given, the planner would serve calls of every size.
     planner.route(inputs, watchers)
     return planner.chosen
 

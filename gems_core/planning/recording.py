@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -22,10 +22,20 @@ class CallRecord:
     """Unless ``served``, stock ran: no kernel can, stock is faster, or PyTorch rejects the call."""
     backend: str | None = None
     kernel: str | None = None
-    """The kernels that ran, joined by ``+``; ``none`` if there was nothing to launch."""
+    """The kernels that ran, each once and joined by ``+``; ``none`` if there was nothing to launch."""
     reason: str | None = None
     verified: bool = False
     """The result was compared with the reference."""
+
+
+def join_kernels(names: Iterable[str]) -> str:
+    """As `CallRecord.kernel`. A call on a list may launch one kernel hundreds of times."""
+    return "+".join(dict.fromkeys(names)) or "none"
+
+
+def split_kernels(joined: Iterable[str]) -> list[str]:
+    """The distinct kernels that these values of `CallRecord.kernel` name, sorted."""
+    return sorted({name for names in joined for name in names.split("+")} - {"none"})
 
 
 @dataclass

@@ -4,7 +4,9 @@ import json
 import signal
 
 import pytest
+import torch
 
+import gems_core as gems
 from gems_core.planning.recording import CallRecord
 from gems_core.startup.summary import as_table, summarise
 
@@ -143,6 +145,14 @@ def test_sigterm_gives_a_report_and_still_ends_the_process(code, gems_run):
 def test_a_programs_own_use_of_sigterm_is_as_under_python(code, python, gems_run):
     program = ["-W", "ignore", "-c", f"{SIGNALS}{code}\nprint('went on')"]
     assert gems_run("--report", *program) == python(*program)._replace(errors=NO_TORCH)
+
+
+def test_lists_of_any_length_share_a_row_that_names_their_kernel_once():
+    x = torch.ones(3)
+    with gems.use("interpreter", ops="_foreach_neg"), gems.record() as log:
+        for length in (2, 5):
+            torch._foreach_neg([x] * length)
+    assert [(row["kernel"], row["calls"]) for row in summarise(log.calls)["calls"]] == [("portable.map", 2)]
 
 
 def test_the_small_calls_of_many_operators_are_listed_together():

@@ -108,9 +108,9 @@ def test_it_has_a_direct_call_and_can_be_prepared_and_explained(declare, x, log)
         assert gems.ops.arange(5).tolist() == [0, 1, 2, 3, 4]
         assert gems.ops.max(x, 1).indices.tolist() == [5] * 4
         assert gems.prepare("add_", x, 1.5)(x)[0, 0] == 1.5
-        assert gems.explain(gems.ops.cat, [x, x]).kernel == "portable.copy+portable.copy"
+        assert gems.explain(gems.ops.cat, [x, x]).kernel == "portable.copy"
     assert [record.kernel for record in log.calls] == [
-        "portable.copy+portable.copy",
+        "portable.copy",
         "wide.range",
         "wide.largest",
         "wide.add",

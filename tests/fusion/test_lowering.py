@@ -40,7 +40,8 @@ def kernels(tensors, numbers, program, calls):
     assert record.outcome == "served", record.reason
     with gems.use("interpreter", ops=[]):
         torch.testing.assert_close(results, on_stock(tensors, numbers, program), check_stride=True)
-    return record.kernel.split("+")
+    explanation = gems.explain(fused, tensors, numbers, program, AS_WRITTEN)
+    return [each.kernel for each in explanation.candidates if each.verdict == "chosen"]
 
 
 @pytest.mark.parametrize(

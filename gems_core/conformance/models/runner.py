@@ -19,6 +19,7 @@ from gems_core.conformance.models.census import Census
 from gems_core.conformance.subject import Subject
 from gems_core.errors import ConfigError, GemsError
 from gems_core.interrupts import raise_if_interrupt
+from gems_core.planning.recording import split_kernels
 
 Entry = dict[str, Any]
 """One program's part of the report."""
@@ -102,7 +103,7 @@ def _entry(census: Census, faults: list[str]) -> Entry:
     return {
         "calls": census.calls,
         "served": census.served.total(),
-        "kernels": sorted({name for names in census.served for name in names.split("+")} - {"none"}),
+        "kernels": split_kernels(census.served),
         "left": [{**left._asdict(), "calls": calls} for left, calls in census.left.most_common()],
         "faults": faults,
     }
