@@ -26,7 +26,7 @@ class SimulationError(GemsError):
 
 
 class VerificationError(GemsError):
-    """A kernel's result differs from the reference by more than the order of its updates explains."""
+    """A kernel's result differs from the reference by more than rounding explains."""
 
 
 class IndexRangeError(GemsError, IndexError):

@@ -8,6 +8,5 @@ from contextlib import AbstractContextManager
 def fork_safe_lock() -> AbstractContextManager[bool]:
     """A re-entrant lock that a fork waits for, so that no child inherits it held. It is never freed."""
     lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock

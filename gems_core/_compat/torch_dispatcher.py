@@ -19,7 +19,7 @@ _loaded_libraries = torch.ops.loaded_libraries
 def new_registrar(namespace: str, line: int) -> Any:
     """What a ``torch.library.Library`` wraps, with ``impl`` and ``reset``.
 
-    Each new one leaks its file's name, and only this one can be used again after a reset.
+    Unlike a ``Library``, it can be used again after a reset. That matters, since each new one leaks a little.
     """
     return torch._C._dispatch_library("IMPL", namespace, "", __file__, line)
 

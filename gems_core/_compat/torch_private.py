@@ -148,10 +148,6 @@ def reaches_composite(function: Any, tensors: list[torch.Tensor]) -> bool:
     return has_kernel(function, "CompositeExplicitAutograd") and not has_kernel(function, device_key)
 
 
-def call_composite(function: Any, args: Any, kwargs: Any) -> Any:
-    return function._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-
-
 def composite_key(function: Any, device_type: str) -> str | None:
     """The key of the kernel that builds `function` out of other operators on a device, if one does."""
     if not is_dispatched(function) or has_kernel(function, torch._C._dispatch_key_for_device(device_type)):

@@ -91,15 +91,15 @@ class Target:
         A call's own declaration matters where a plugin has taken the name from the core.
         """
         sizes, installed = self.stock_wins_below, plugins()
-        family, is_cores = installed.family_of(operator), operator in installed.built_in
-        if declared and is_built_in(declared) and not is_cores:
-            family, is_cores = declared.family, True
+        family, is_from_core = installed.family_of(operator), operator in installed.built_in
+        if declared and is_built_in(declared) and not is_from_core:
+            family, is_from_core = declared.family, True
         for key in (operator, family):
             if key in sizes:
                 return sizes[key]
-        if is_cores and family != INDEXING:
-            return None
-        return sizes.get("*", 0) if is_cores else 0
+        if not is_from_core:
+            return 0
+        return sizes.get("*", 0) if family == INDEXING else None
 
     def in_force(self, overload: Overload) -> Overload:
         """A plugin's declaration replaces the core's only where there is a kernel for its problem."""

@@ -11,6 +11,7 @@ from typing import IO, Any
 import torch
 
 from gems_core.backends.discovery import plugins
+from gems_core.checking.constants import TorchConstant, constant_name, constant_named
 from gems_core.checking.reference import HeldCall
 from gems_core.checking.snapshot import Snapshot, stored_shape
 from gems_core.errors import ConfigError
@@ -21,7 +22,6 @@ FORMAT_VERSION = 1
 MAX_BYTES = 256 * 2**20
 """The limit on the tensors' bytes."""
 _MAX_HEADER_BYTES = 2**20
-_NAMED = torch.dtype | torch.layout | torch.memory_format
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,12 @@ def _spelled(value: object) -> object:
         return {"complex": [value.real, value.imag]}
     if isinstance(value, torch.Generator):
         return None
-    if isinstance(value, torch.device):
-        return {"torch": "device"}
-    if isinstance(value, _NAMED):
-        return {"torch": str(value).removeprefix("torch.")}
+    if isinstance(value, TorchConstant):
+        return {"torch": constant_name(value)}
     if not isinstance(value, Snapshot):
         return str(value)
     layout = {name: field for name, field in vars(value).items() if name != "stored"}
-    return {"tensor": str(value.stored.dtype).removeprefix("torch."), **layout}
+    return {"tensor": constant_name(value.stored.dtype), **layout}
 
 
 def _require_within_limit(size: int) -> None:
@@ -106,18 +104,11 @@ def _revived(fields: dict[str, Any], file: IO[bytes], file_size: int) -> Any:
     if "complex" in fields:
         return complex(*fields["complex"])
     if "torch" in fields:
-        # A device stands for whichever one the call is replayed on.
-        constant = torch.device("meta") if fields["torch"] == "device" else vars(torch).get(fields["torch"])
-        if not isinstance(constant, _NAMED | torch.device):
-            raise ValueError(f"not a dtype, a layout or a memory format: {fields}")
-        return constant
+        return constant_named(fields["torch"])
     if "tensor" not in fields:
         return fields
-    dtype, shape, strides = (
-        vars(torch).get(fields["tensor"]),
-        tuple(fields["shape"]),
-        tuple(fields["strides"]),
-    )
+    dtype = vars(torch).get(fields["tensor"])
+    shape, strides = tuple(fields["shape"]), tuple(fields["strides"])
     numbers = (*shape, *strides, fields["offset"])
     if not isinstance(dtype, torch.dtype) or not all(type(n) is int and n >= 0 for n in numbers):
         raise ValueError(f"not a tensor: {fields}")

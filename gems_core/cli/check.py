@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from gems_core.cli.options import Backend, Json, Profile, Simulate
 from gems_core.errors import ConfigError
 from gems_core.files import write_atomically
 
@@ -28,9 +29,9 @@ def check(
     script: Annotated[
         list[str] | None, typer.Argument(help="With --models: your own script, then -- and its arguments.")
     ] = None,
-    backend: Annotated[str | None, typer.Option(help="The backend to check.", show_default="auto")] = None,
-    simulate: Annotated[bool, typer.Option("--simulate", help="Run its kernels on the CPU.")] = False,
-    profile: Annotated[str | None, typer.Option(help="The chip to simulate.")] = None,
+    backend: Backend = None,
+    simulate: Simulate = None,
+    profile: Profile = None,
     ops: Annotated[list[str] | None, typer.Option(help="Operators or families, with commas between.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="A glob over check ids; may be repeated.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A part of every family of checks.")] = False,
@@ -45,11 +46,12 @@ def check(
     jobs: Annotated[int, typer.Option(min=0, max=256, help="Worker processes; 0 runs in this one.")] = 1,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that a worker may spend on a check.")] = 120,
     list_ids: Annotated[bool, typer.Option("--list", help="Print the checks' ids and run nothing.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: Json = False,
     output: Annotated[Path | None, typer.Option(help="A folder for the JSON and Markdown reports.")] = None,
 ) -> None:
     """Check a backend against stock PyTorch, and show which kernels ran."""
     from gems_core.conformance.catalog import Selection, select
+    from gems_core.conformance.render import markdown
     from gems_core.conformance.report import build_report
     from gems_core.conformance.runner import run_here, run_in_workers
     from gems_core.conformance.subject import Subject
@@ -60,7 +62,7 @@ def check(
         raise ConfigError(
             "--models takes no --ops, --quick, --large or --fuzz; a script, no --only or --list"
         )
-    subject = Subject.find(backend, simulate or None, profile)
+    subject = Subject.find(backend, simulate, profile)
     if models:
         _check_models(subject, script or [], only or [], list_ids, as_json, output)
         return
@@ -84,7 +86,7 @@ def check(
     else:
         _print(report)
     if output is not None:
-        _save(report, output)
+        _save(report, output, "fuzz" if fuzz else "", markdown(report))
     if report["failures"]:
         raise typer.Exit(1)
 
@@ -110,7 +112,7 @@ def _check_models(
     report = build_report(subject, entries)
     typer.echo(json.dumps(report, indent=1) if as_json else summary(report))
     if output is not None:
-        _write(report, output, "script" if script else "models", json=json.dumps(report, indent=1) + "\n")
+        _save(report, output, "script" if script else "models")
     if any(entry["faults"] for entry in entries.values()):
         raise typer.Exit(1)
 
@@ -162,14 +164,8 @@ def _print(report: "Report") -> None:
     typer.echo(f"\n{headline(report)}: {totals(report)}")
 
 
-def _save(report: "Report", folder: Path) -> None:
-    from gems_core.conformance.render import markdown
-
-    kind = "fuzz" if report["selection"]["fuzz"] else ""
-    _write(report, folder, kind, json=json.dumps(report, indent=1) + "\n", md=markdown(report))
-
-
-def _write(report: "Report", folder: Path, kind: str, **texts: str) -> None:
+def _save(report: "Report", folder: Path, kind: str, markdown: str | None = None) -> None:
+    texts = {"json": json.dumps(report, indent=1) + "\n"} | ({"md": markdown} if markdown else {})
     words = (report["backend"], report["profile"], report["ran_on"], kind)
     stem = re.sub(r"[^\w-]+", "_", "-".join(dict.fromkeys(filter(None, words))))
     for suffix, text in texts.items():

@@ -24,7 +24,7 @@ from gems_core.startup.summary import summarise
 
 STEPS = 3
 _LOSSES = [f"loss of step {number + 1}" for number in range(STEPS)]
-# These hold enough steady running for an estimate. A device whose kernels go unseen never has them.
+# So many warm windows are enough for an estimate. The time limit is for a device that cannot be traced.
 WARM_WINDOWS, LONGEST_S = 6, 20.0
 
 

@@ -26,7 +26,7 @@ from gems_core.startup import PROFILE_VARIABLE
 from gems_core.startup.notices import say
 from gems_core.variables import forget_enabling, report_format, share
 
-# A process writes its last window as these end it.
+# The signals after which a process still writes its last window.
 _HANDLED = (signal.SIGINT, signal.SIGTERM)
 
 

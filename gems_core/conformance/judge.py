@@ -29,7 +29,7 @@ from gems_core.problems.leeway import Leeway, leeway_of
 # In the reason for a call that went to stock PyTorch because the compiler refused a kernel.
 COMPILE_FAILURE = "failed to compile"
 _ARITHMETIC = (Map, Reduce, Matmul, Attention, AttentionBackward)
-# A race seldom ends alike so many times in a row.
+# Stock counts as repeatable if so many runs give the same bits, which a race seldom does.
 _STOCK_RUNS = 12
 # How the CPU words an index value out of range, as opposed to a bad dimension or shape.
 OUT_OF_RANGE = re.compile(r"(index|Target) -?\d+ is out of bounds|index out of range|out of DATA bounds")
@@ -71,17 +71,8 @@ def judge(check: Check, subject: Subject) -> Result:
     kernels = tuple(split_kernels(str(entry.kernel) for entry in served))
     refused = [str(entry.reason) for entry in log.calls if COMPILE_FAILURE in str(entry.reason)]
 
-    if (
-        not refused
-        and isinstance(seen[0].error, NoKernelError)
-        and check.op in plugins().built_in
-        and call.reference
-    ):
-        return Result.of(check, "skipped", "it is declined, and stock PyTorch has no kernel on this device")
-
-    if call.reference and not (served or refused) and isinstance(seen[0].error, NotImplementedError):
+    if call.reference and not refused and _has_no_kernel(check, seen[0].error, bool(served)):
         return Result.of(check, "skipped", "no kernel takes the call, and stock PyTorch has none here")
-
     fault: str | None
     if refused:
         fault = refused[0]
@@ -103,14 +94,25 @@ def judge(check: Check, subject: Subject) -> Result:
 
     declined = [entry for entry in log.calls if entry.outcome != "served"]
     if declined and check.served_by == "kernel" and seen[0].error is None and not out_of_range:
-        reasons = dict.fromkeys(str(entry.reason) for entry in declined)
-        result = Result.of(check, "declined", "; ".join(reasons), kernels)
-        # A case is written to be served, but a drawn call may be of any form.
-        may_decline = plugins().needs_threshold(check.op) and "/case/" not in check.id
-        on_any_chip = map(lowering_or_reason, reached(call) if may_decline else ())
-        by_the_core = {why for why in on_any_chip if isinstance(why, str)}.issuperset(reasons)
-        return dataclasses.replace(result, declined_by_the_core=by_the_core)
+        return _declined(check, call, declined, kernels)
     return Result.of(check, "passed", kernels=kernels)
+
+
+def _has_no_kernel(check: Check, error: Exception | None, any_served: bool) -> bool:
+    """Whether a declined call met no stock kernel. One of the core's may have had a first step served."""
+    if any_served:
+        return isinstance(error, NoKernelError) and check.op in plugins().built_in
+    return isinstance(error, NotImplementedError)
+
+
+def _declined(check: Check, call: CheckCall, records: list[CallRecord], kernels: tuple[str, ...]) -> Result:
+    reasons = dict.fromkeys(str(record.reason) for record in records)
+    result = Result.of(check, "declined", "; ".join(reasons), kernels)
+    # A case is written to be served, but a drawn call may be of any form.
+    may_decline = plugins().needs_threshold(check.op) and "/case/" not in check.id
+    on_any_chip = map(lowering_or_reason, reached(call) if may_decline else ())
+    by_the_core = {why for why in on_any_chip if isinstance(why, str)}.issuperset(reasons)
+    return dataclasses.replace(result, declined_by_the_core=by_the_core)
 
 
 def failure(check: Check, subject: Subject, reason: str, kernels: tuple[str, ...] = ()) -> Result:

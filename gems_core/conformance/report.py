@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-import importlib_metadata
 import torch
 
+from gems_core import __version__
 from gems_core.backends.discovery import plugins
 from gems_core.conformance.catalog import Selection
 from gems_core.conformance.checks import Result
@@ -65,7 +65,7 @@ def what_was_checked(subject: Subject) -> Report:
         "hardware": subject.hardware,
         "ran_on": "device" if subject.on_device else "simulator",
         "software": {
-            "gems-core": importlib_metadata.version("gems-core"),
+            "gems-core": __version__,
             "torch": str(torch.__version__),
             "triton": _triton_version(),
         },

@@ -16,7 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from gems_core._compat.torch_private import (
     LocalDispatchMode,
-    call_composite,
+    call_at_key,
     hide_from_dynamo,
     is_plain,
     overload_name,
@@ -68,7 +68,7 @@ class _Intercept(LocalDispatchMode):
             self._opened.append(func)
             try:
                 with self:
-                    return call_composite(func, args, kwargs)
+                    return call_at_key(func, "CompositeExplicitAutograd", args, kwargs)
             finally:
                 self._opened.pop()
         return func(*args, **kwargs)

@@ -42,9 +42,8 @@ class Prepared:
         examples = tensors_of(args, kwargs)
         self._router, self._function = router, function
         self._order = _positions(tensors_of(call.args, call.kwargs), examples)
-        self._is_binding_only = _is_binding_only(function, kwargs, call) and len(set(self._order)) == len(
-            examples
-        )
+        takes_every_tensor = len(set(self._order)) == len(examples)
+        self._is_binding_only = takes_every_tensor and _is_binding_only(function, kwargs, call)
         self._layouts = [_layout(tensor) for tensor in examples]
         # Placeholders, so that the examples' memory is not kept alive.
         self._example = map_tensors(_placeholder, args, kwargs)

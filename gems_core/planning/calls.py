@@ -165,6 +165,7 @@ def is_transfer(signature: Signature) -> bool:
 
 
 def _tensor_kinds(kinds: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """Each is as `Call._read` gives it: `Operand`, rank, dtype, alignment, device, is lazy, is freed."""
     for kind in kinds:
         if type(kind) is tuple and kind[0] is Operand:
             yield kind

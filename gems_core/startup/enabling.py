@@ -103,7 +103,7 @@ def _enable() -> None:
 
         reporter, recorder = _start_reporter(), None
         if calls_file := os.environ.get("GEMS_RECORD_CALLS", "").strip():
-            from gems_core.tuning.recorded import Recorder
+            from gems_core.tuning.recorder import Recorder
 
             recorder = Recorder(Path(calls_file).expanduser().absolute())
         gems.enable()

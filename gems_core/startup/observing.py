@@ -19,7 +19,7 @@ from typing import Any
 from gems_core._compat import torch_profiler as profiler
 from gems_core._compat.torch_private import after_loader_signal_handlers, hide_from_dynamo
 from gems_core.backends.target import resolve
-from gems_core.errors import GemsError
+from gems_core.errors import GemsError, one_line
 from gems_core.interrupts import raise_if_interrupt
 from gems_core.profiling.observer import OTHER_THREADS, Observer
 from gems_core.profiling.windows import Window, WindowFile
@@ -117,7 +117,7 @@ class Observing:
             self._finished.set()
             with contextlib.suppress(Exception):
                 self._observer.stop()
-                self._file.add(Window(notes=(f"Watching ended early: {type(error).__name__}: {error}",)))
+                self._file.add(Window(notes=(f"Watching ended early: {one_line(error)}",)))
         finally:
             self._is_busy = False
 

@@ -35,7 +35,7 @@ class Reporter:
             os.environ[LOG_VARIABLE] = f"{os.getpid()}:{_new_log()}"
         self._first_pid, _, self._log = os.environ[LOG_VARIABLE].partition(":")
         self._begin()
-        # Before the exits' own, which let a pending signal through.
+        # This must run before the fork handler of `at_every_exit`, which unblocks SIGTERM in the child.
         os.register_at_fork(after_in_child=self._begin)
         at_every_exit(self._finish)
 

@@ -1,1 +1,1 @@
-"""Searching a plugin's tuning space offline, for the tables that dispatch reads."""
+"""Work ahead of a run: recording its calls, searching for tuning tables, and compiling kernels."""

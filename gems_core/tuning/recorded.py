@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,27 +14,21 @@ import torch
 from gems_core.backends.discovery import plugins
 from gems_core.backends.tables import SETTING_TYPES
 from gems_core.backends.target import Target
-from gems_core.errors import ConfigError, GemsWarning
-from gems_core.files import locked, read_versioned, require_writable, update_versioned
-from gems_core.interrupts import raise_if_interrupt
+from gems_core.checking.constants import TorchConstant, constant_name, constant_named
+from gems_core.errors import GemsWarning
+from gems_core.files import read_versioned
 from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Args, Call, Kwargs, read_layouts
 from gems_core.planning.kernels import Choices
-from gems_core.planning.lowering import Lowered, described
+from gems_core.planning.lowering import described
 from gems_core.planning.planner import Chosen, plans_of
 from gems_core.planning.stock import deterministic_mode
 from gems_core.plugin import Config, HostScalar, Operand
-from gems_core.problems.size_classes import size_class
-from gems_core.tuning.calls_file import FORMAT, VERSION, stored_entries
+from gems_core.tuning.calls_file import FORMAT, VERSION
 from gems_core.variables import ROUTINGS
 
 if TYPE_CHECKING:
     from gems_core.runtime.launches import ResolvedLaunch
-
-LAYOUTS_PER_KIND = 3
-"""For tuning. Any further layout is kept only if it needs a kernel that none before it did."""
-# What replaces a number, which may be data. A probability and a lower bound need the later two.
-_STAND_INS = (2.0, 0.375, -2.0)
 
 
 @dataclass(frozen=True)
@@ -93,7 +85,7 @@ class RecordedCall:
         )
         choices = Choices(target, self.routing or "always", self.config, has_stock_sort=self.has_stock_sort)
         with _default_dtype(self.default_dtype):
-            return _launches(plans_of(choices, signature, call.inputs), target)
+            return distinct_launches(plans_of(choices, signature, call.inputs), target)
 
 
 @contextlib.contextmanager
@@ -109,7 +101,7 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(usual)
 
 
-def _launches(plans: Sequence[Chosen], target: Target) -> list[ResolvedLaunch]:
+def distinct_launches(plans: Sequence[Chosen], target: Target) -> list[ResolvedLaunch]:
     if not plans:
         return []
     from gems_core.runtime.offline import distinct  # Imports Triton.
@@ -117,96 +109,8 @@ def _launches(plans: Sequence[Chosen], target: Target) -> list[ResolvedLaunch]:
     return list(distinct(((each.plan, each.bound.operands) for each in plans), target.driver))
 
 
-class Recorder:
-    """As one of `recorders`, it adds each new kind of call to a file at once, so a crash loses none."""
-
-    def __init__(self, path: Path) -> None:
-        require_writable(path)
-        with locked(path):
-            # A program that makes no call worth keeping still leaves a file that loads.
-            if not stored_entries(path):
-                update_versioned(path, FORMAT, VERSION, {"calls": []})
-        self._path = path
-        self._seen: set[str] = set()
-        self._kinds: Counter[tuple[str | None, ...]] = Counter()
-        self._variants: set[Any] = set()
-        self._failed = False
-
-    def __call__(self, call: Call, choices: Choices) -> None:
-        if self._failed:
-            return
-        lowered: list[Lowered] = []
-        plans = plans_of(choices, call.signature, call.inputs, [lowered.append])
-        if not lowered:
-            return
-        lowering = lowered[0].lowering
-        variants = {launch.variant for launch in _launches(plans, choices.target)}
-        classes = [size_class(bound.problem) for bound in lowering.problems]
-        kind = (call.overload.qualified_name, *classes)
-        # An empty out= is lowered again once it has a shape. A problem with no class has no entry.
-        has_entry = any(classes) and not lowering.resized and not call.signature.values_read
-        tunable = has_entry and self._kinds[kind] < LAYOUTS_PER_KIND
-        if not tunable and variants <= self._variants:
-            return
-        recorded = replace(
-            RecordedCall.of(call),
-            routing=choices.routing,
-            config=choices.config,
-            has_stock_sort=choices.has_stock_sort,
-            tunable=tunable,
-        )
-        entry = entry_of(_without_numbers(recorded, choices.target, variants))
-        self._variants |= variants
-        if (text := json.dumps(entry)) not in self._seen:
-            self._seen.add(text)
-            self._kinds[kind] += tunable
-            self._add(entry)
-
-    def _add(self, entry: dict[str, Any]) -> None:
-        try:
-            with locked(self._path):
-                if entry not in (calls := stored_entries(self._path)):
-                    update_versioned(self._path, FORMAT, VERSION, {"calls": [*calls, entry]})
-        except ConfigError as error:
-            self._failed = True
-            warnings.warn(f"{error}; no more calls are recorded", GemsWarning, stacklevel=1)
-
-
-def _without_numbers(call: RecordedCall, target: Target, variants: set[Any]) -> RecordedCall:
-    """`call` with a stand-in for each float and host scalar, but for those that choose among kernels."""
-
-    def has_same_kernels(other: RecordedCall) -> bool:
-        try:
-            return not variants or {launch.variant for launch in other.launches(target)} == variants
-        except Exception as error:  # The program never made this call, and must not fail by it.
-            raise_if_interrupt(error)
-            return False
-
-    places: list[int | str] = [*range(len(call.args)), *call.kwargs]
-    plain = _with_stand_in(call, places, _STAND_INS[0])
-    if plain == call or has_same_kernels(plain):
-        return plain
-    for place in places:
-        others = (_with_stand_in(call, [place], number) for number in _STAND_INS)
-        call = next((other for other in others if other == call or has_same_kernels(other)), call)
-    return call
-
-
-def _with_stand_in(call: RecordedCall, places: Sequence[int | str], number: float) -> RecordedCall:
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(stand_in, value))
-        if isinstance(value, HostScalar):
-            return value if value.value == 1 else replace(value, value=type(value.value)(number))
-        return type(value)(number) if isinstance(value, float | complex) and value != 1 else value
-
-    args = [stand_in(value) if place in places else value for place, value in enumerate(call.args)]
-    kwargs = {place: stand_in(value) if place in places else value for place, value in call.kwargs.items()}
-    return replace(call, args=args, kwargs=kwargs)
-
-
 def entry_of(call: RecordedCall) -> dict[str, Any]:
-    """It leaves out the later fields where they have their defaults."""
+    """The call as JSON. Beyond the four fields that every entry has, defaults are left out."""
     usual = vars(RecordedCall(call.overload, (), {}))
     unusual = {name: value for name, value in vars(call).items() if value != usual[name]}
     return {
@@ -265,8 +169,8 @@ def _encode(value: Any) -> Any:
         return {"dtype": str(value.dtype), **layout}
     if isinstance(value, HostScalar):
         return {"dtype": str(value.dtype), "value": _encode(value.value)}
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.device):
-        return {"torch": "device" if isinstance(value, torch.device) else str(value).removeprefix("torch.")}
+    if isinstance(value, TorchConstant):
+        return {"torch": constant_name(value)}
     if isinstance(value, complex):
         return {"complex": repr(value)}
     # JSON has no infinity, and many of its tools would write 2.0 back as the integer.
@@ -279,7 +183,7 @@ def _decode(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if "torch" in value:
-        return _constant(value["torch"])
+        return constant_named(value["torch"])
     if "float" in value or "complex" in value:
         return float(value["float"]) if "float" in value else complex(value["complex"])
     dtype = vars(torch).get(str(value["dtype"]).removeprefix("torch."))
@@ -293,11 +197,3 @@ def _decode(value: Any) -> Any:
     ):
         raise ValueError(f"{value} is not a tensor's layout")
     return Operand(shape, strides, dtype, alignment)
-
-
-def _constant(name: str) -> Any:
-    """A device stands for whichever one the call is made on."""
-    constant = torch.device("meta") if name == "device" else vars(torch).get(name)
-    if not isinstance(constant, torch.dtype | torch.layout | torch.memory_format | torch.device):
-        raise ValueError(f"torch has no dtype, layout or memory format {name!r}")
-    return constant

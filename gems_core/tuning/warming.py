@@ -66,7 +66,7 @@ def jobs_for(groups: Iterable[Group], defaults_only: bool = False) -> list[Trial
     from gems_core.runtime import offline  # Imports Triton.
 
     planned = [each for group in groups for each in _planned(group, defaults_only)]
-    distinct = {id(step) for *_, step in offline.variants((plan, job.operands) for job, plan in planned)}
+    distinct = {id(each.launch) for each in offline.distinct((plan, job.operands) for job, plan in planned)}
     return [job for job, plan in planned if id(plan.steps[0]) in distinct]
 
 

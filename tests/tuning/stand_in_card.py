@@ -19,7 +19,7 @@ from gems_core.dispatch.router import Router
 from gems_core.planning.cache import recorders
 from gems_core.planning.stock import call_stock
 from gems_core.plugin import NativeKernel
-from gems_core.tuning.recorded import Recorder
+from gems_core.tuning.recorder import Recorder
 from gems_cuda import hardware
 from gems_cuda.driver import DRIVER
 

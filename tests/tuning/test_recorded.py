@@ -16,6 +16,7 @@ from gems_core.errors import ConfigError, GemsWarning
 from gems_core.planning.cache import recorders
 from gems_core.planning.lowering import watchers
 from gems_core.tuning import recorded, runner
+from gems_core.tuning.recorder import LAYOUTS_PER_KIND, Recorder
 from gems_core.tuning.trials import Case, Trial
 
 VERSION_1 = Path(__file__).with_name("calls_version_1.json")
@@ -29,7 +30,7 @@ def path(tmp_path):
 @pytest.fixture
 def record(path):
     def run(*functions):
-        recorders.append(recorded.Recorder(path))
+        recorders.append(Recorder(path))
         try:
             ops = [name for name in plugins().operators if not plugins().needs_threshold(name)]
             with gems.use("interpreter", fallback="error", ops=ops):
@@ -129,7 +130,7 @@ def test_changing_lengths_keep_the_file_small_and_runs_add_to_it(record, path):
     for _ in range(2):
         record(*(lambda n=n: ones(n, 3).flip(0) for n in range(2, 12)))
     record(CALLS[0])
-    assert len(recorded.load(path)) == recorded.LAYOUTS_PER_KIND + 1
+    assert len(recorded.load(path)) == LAYOUTS_PER_KIND + 1
 
 
 @pytest.mark.parametrize("blank", [b"", b"\r\n"])

@@ -103,6 +103,7 @@ def _peers(op: str) -> list[str]:
 
 
 def _has_turn(op: str, peers: list[str], item: int) -> bool:
+    """Whether `op` is among the `TURNS` of its `peers` that try the layout or shape numbered `item`."""
     if op not in peers:
         return False
     if is_indexing(op):
