@@ -9,20 +9,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 import gems_core as gems
 from gems_core.bench.demo_model import TINY
 from gems_core.cli import demo
+from gems_core.cli.app import app
 
 SWIN = Path(__file__).parents[1] / "examples" / "swin_train.py"
 
 
 def run_demo(*args, **variables):
-    app = typer.Typer()
-    app.command()(demo.demo)
-    return CliRunner().invoke(app, args, env=variables, catch_exceptions=False)
+    return CliRunner().invoke(app, ["demo", *args], env=variables, catch_exceptions=False)
 
 
 def test_the_demo_trains_a_transformer_as_stock_does_and_profiles_it(monkeypatch):

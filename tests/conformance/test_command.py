@@ -2,10 +2,9 @@ import json
 import shlex
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from gems_core.cli.check import check
+from gems_core.cli.app import app
 from gems_core.conformance import conformance_test, support_table
 from gems_core.conformance.render import markdown
 from gems_core.errors import ConfigError
@@ -16,9 +15,7 @@ FAULTY = "--backend faulty --simulate --profile"
 
 
 def gems_check(options):
-    app = typer.Typer()
-    app.command()(check)
-    return CliRunner().invoke(app, [*shlex.split(options), "--jobs", "0"], catch_exceptions=False)
+    return CliRunner().invoke(app, ["check", *shlex.split(options), "--jobs", "0"], catch_exceptions=False)
 
 
 def test_a_sound_backend_exits_with_zero_and_shows_its_kernels():

@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 from gems_core.bench.model_steps import STEPS, build
-from gems_core.cli.check import check
+from gems_core.cli.app import app
 from gems_core.conformance.models import outcomes
 from gems_core.conformance.models.census import NO_OPERATOR
 from gems_core.conformance.models.report import models_table
@@ -25,9 +24,7 @@ needs_transformers = pytest.mark.skipif(
 
 
 def check_models(options):
-    app = typer.Typer()
-    app.command()(check)
-    words = ["--backend", "interpreter", "--models", *shlex.split(options)]
+    words = ["check", "--backend", "interpreter", "--models", *shlex.split(options)]
     return CliRunner().invoke(app, words, catch_exceptions=False)
 
 
@@ -69,6 +66,7 @@ def test_only_takes_a_models_name_in_any_case_and_with_spaces():
     assert check_models("--list --only ' Llama_Train '").stdout.split() == ["llama_train"]
 
 
+@needs_transformers
 def test_a_wrong_kernel_fails_a_model(short_products, monkeypatch):
     monkeypatch.setenv("GEMS_OPS", "mm,addmm")
     run = check_models("--only vit_train")

@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 import gems_core as gems
 from gems_core._compat import torch_profiler
 from gems_core.backends.target import resolve
 from gems_core.cli import demo
+from gems_core.cli.app import app
 from gems_core.profiling import chart, replay
 from gems_core.profiling.observer import Observer
 from gems_core.profiling.report import NO_KERNELS, UNLINKED, make_profile
@@ -226,9 +226,7 @@ def test_on_a_device_the_demo_ends_with_the_gain_of_a_larger_model(device, monke
     monkeypatch.setattr(demo, "Training", training)
     monkeypatch.setattr(demo, "monotonic", lambda: device.now / 1e6)
     monkeypatch.setattr(torch.cpu, "empty_cache", lambda: None, raising=False)
-    app = typer.Typer()
-    app.command()(demo.demo)
     variables = {"GEMS_OPS": "flip", "GEMS_BACKEND": "interpreter"}
-    printed = CliRunner().invoke(app, env=variables, catch_exceptions=False).stdout
+    printed = CliRunner().invoke(app, ["demo"], env=variables, catch_exceptions=False).stdout
     assert printed.endswith("Expected gain: 1.25x the speed of stock PyTorch.\n")
     assert "a longer run is more exact" not in printed

@@ -10,14 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 import gems_core as gems
 from gems_core._compat import triton_compile, triton_interpreter
 from gems_core.backends import discovery, interpreter
 from gems_core.bench import calls, timing, workloads
-from gems_core.cli.tune import tune
+from gems_core.cli.app import app
 from gems_core.direct import intercept
 from gems_core.plugin import Copy, Decline, Kernel, Plan, Scatter, hookimpl
 from gems_core.portable import moves, scatters
@@ -157,11 +156,11 @@ def own_table(tmp_path):
 @pytest.fixture
 def gems_tune():
     """Runs the command and gives its JSON, with its exit status. The errors that it prints are raised."""
-    app = typer.Typer()
-    app.command()(tune)
 
     def run(*args):
-        result = CliRunner().invoke(app, ["--json", "--workers=1", *map(str, args)], catch_exceptions=False)
+        result = CliRunner().invoke(
+            app, ["tune", "--json", "--workers=1", *map(str, args)], catch_exceptions=False
+        )
         return SimpleNamespace(**json.loads(result.stdout), status=result.exit_code)
 
     return run

@@ -10,12 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve_card
-from gems_core.cli.warm import warm
+from gems_core.cli.app import app
 from gems_core.dispatch import gate
 from gems_core.dispatch.gate import library
 from gems_core.errors import BackendError, ConfigError, GemsWarning
@@ -68,9 +67,9 @@ def compiled(monkeypatch, tmp_path):
 
 
 def gems_warm(*args):
-    app = typer.Typer()
-    app.command()(warm)
-    result = CliRunner().invoke(app, ["--json", "--workers=1", *map(str, args)], catch_exceptions=False)
+    result = CliRunner().invoke(
+        app, ["warm", "--json", "--workers=1", *map(str, args)], catch_exceptions=False
+    )
     return SimpleNamespace(**json.loads(result.stdout), status=result.exit_code)
 
 
