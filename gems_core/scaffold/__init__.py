@@ -10,6 +10,7 @@ from string import Template
 from gems_core import __version__
 from gems_core.backends.discovery import plugins
 from gems_core.errors import ConfigError
+from gems_core.plugin import API_VERSION
 
 MAX_NAME_LENGTH = 40
 
@@ -26,6 +27,7 @@ def write_plugin(typed_name: str, parent: Path) -> tuple[str, Path]:
         "package": package,
         "distribution": package.replace("_", "-"),
         "core_version": __version__,
+        "api_version": API_VERSION,
     }
     folder = parent / package
     try:
