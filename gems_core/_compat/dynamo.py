@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
+from unittest import mock
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import counters
 from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shapes_config
@@ -65,12 +68,29 @@ def optimized(
             with compile_lock, contextlib.ExitStack() as stack:
                 for config, values in settings.items():
                     stack.enter_context(config.patch(values))
+                stack.enter_context(
+                    mock.patch.object(OutputGraph, "remove_unused_graphargs", _keeping_indexing)
+                )
                 return super().__call__(*args)
 
     context: Any = torch._dynamo.optimize(backend)
     if type(getattr(context, "callback", None)) is CatchErrorsWrapper:  # Dynamo can be turned off.
         context.callback.__class__ = WithSettings
     return context(function)
+
+
+_remove_unused = OutputGraph.remove_unused_graphargs
+
+
+def _keeping_indexing(output: OutputGraph) -> None:
+    """Dynamo would drop an unused ``x[index]``, and with it the error of an index that is out of range."""
+    for node in output.graph.find_nodes(op="call_function", target=operator.getitem):
+        indices = [each.meta.get("example_value") for each in node.all_input_nodes[1:]]
+        if not node.users and any(isinstance(index, torch.Tensor) for index in indices):
+            with output.graph.inserting_before(node):
+                kept = output.graph.call_method("__getitem__", node.args)
+            kept.meta = dict(node.meta)
+    _remove_unused(output)
 
 
 def shares_a_frame(function: Callable[..., Any]) -> bool:

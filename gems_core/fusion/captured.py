@@ -8,9 +8,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
+
+from gems_core.fusion.nodes import is_dense
 
 _MOST_ITERATIONS = 32
 _REASONS_BY_CALL = {
@@ -36,14 +39,10 @@ def why_not_to_trace(module: GraphModule) -> str | None:
     return "it has a long loop, which would be traced again for each length" if is_unrolled else None
 
 
-def may_return_overlapping_views(module: GraphModule) -> bool:
-    """AOTAutograd would give such a view's gradient the same overlapping strides, and so lose terms."""
-    returns_a_view = any(
-        x._is_view() for x in map(_tensor, _results(module)) if x is not None and x.requires_grad
-    )
-    return returns_a_view and any(
-        _name(node) in ("unfold", "as_strided") for node in _calls(module.graph.nodes)
-    )
+def has_dense_results(module: GraphModule) -> bool:
+    """Only then may a gradient be given its result's strides: where those overlap, it would lose terms."""
+    results = (x for x in map(_tensor, _results(module)) if x is not None and x.requires_grad)
+    return all(x.layout == torch.strided and not x.is_nested and is_dense(x) for x in results)
 
 
 def keep_unused_values(module: GraphModule) -> int:

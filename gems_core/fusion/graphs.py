@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from gems_core._compat.torch_private import is_overload
+from gems_core.fusion import shortcuts
 from gems_core.fusion.fusible import overload_of
 from gems_core.fusion.nodes import (
     fake_results,
@@ -19,11 +19,11 @@ from gems_core.fusion.nodes import (
     is_number,
     keywords,
     must_be_stored,
+    writes,
 )
 from gems_core.fusion.plugin import AS_WRITTEN, fused
 from gems_core.fusion.programs import MAX_LENGTH, Name, Program, Step
 from gems_core.fusion.runs import Run, Runs
-from gems_core.plugin.schemas import schema_of
 
 
 def runs_of(graph: Graph, operators: Collection[str] | None) -> Runs:
@@ -31,19 +31,26 @@ def runs_of(graph: Graph, operators: Collection[str] | None) -> Runs:
     devices = [x.device for node in graph.nodes for x in fake_results(node) if not x.is_meta]
     device = max(devices, key=lambda each: each.type != "cpu", default=torch.device("cpu"))
     # Runs move past one another, which only a graph without updates allows.
-    has_updates = any(is_overload(node.target) and schema_of(node.target).written for node in graph.nodes)
+    has_updates = any(map(writes, graph.nodes))
     return Runs(graph, lambda node: not has_updates and is_fusible(node, device, operators))
 
 
 def has_a_run(module: GraphModule, operators: Collection[str] | None) -> bool:
-    return any(len(run.nodes) > 1 for run in runs_of(module.graph, operators).in_order())
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    shortcuts.take_updates(graph)
+    return any(len(run.nodes) > 1 for run in runs_of(graph, operators).in_order())
 
 
 def fuse_graph(module: GraphModule, operators: Collection[str] | None = None) -> GraphModule:
     """The new graph takes its arguments as one list, which it empties so that each is freed after its use."""
     _reuse_sizes(module.graph)
+    shortcuts.drop_idle_views(module.graph)
+    updates = shortcuts.take_updates(module.graph)
     runs = runs_of(module.graph, operators)
     ordered, needed = runs.in_order(), set[Node]()
+    for source in updates.values():
+        _mark_needed(source, runs, needed)
     calls: dict[Run, _FusedCall | None] = {}
     for run in reversed(ordered):
         candidate = None if run.is_fixed else _FusedCall(runs, run, needed)
@@ -74,6 +81,8 @@ def fuse_graph(module: GraphModule, operators: Collection[str] | None = None) ->
             for node in run.nodes:
                 if run.is_fixed or node in needed:
                     value(node)
+    shortcuts.add_updates(graph, updates, value)
+    shortcuts.call_methods(graph)
     return GraphModule(module, graph)
 
 

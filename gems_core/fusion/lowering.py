@@ -21,6 +21,9 @@ from gems_core.plugin.map_builder import REAL_DTYPES
 from gems_core.plugin.operands import Unsupported
 from gems_core.plugin.schemas import schema_of
 
+# In elements. A fused call that is declined runs its steps from Python, which only a long kernel repays.
+_LEAST_WORTH_PYTHON = 2**24
+
 
 def lower(
     tensors: Sequence[Operand], numbers: Sequence[Any], program: str, least: torch.dtype
@@ -90,7 +93,7 @@ def _lowered_steps(
         )
         # Stock's advantage on a Map is lost with the passes around it, but a slow Reduce stays slow.
         if steps.slower and (overload := overload_of(function)) and overload.operator.problem is Reduce:
-            call.slower = steps.slower
+            call.slower = steps.slower if args[0].elements >= _LEAST_WORTH_PYTHON else call.slower
         return made
 
     try:

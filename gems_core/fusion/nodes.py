@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
 from gems_core._compat.torch_private import is_overload
@@ -34,6 +35,31 @@ def have_one_shape(first: Node, second: Node) -> bool:
     """By the sizes' text, since comparing them would add guards."""
     shapes = [[str(x.shape) for x in fake_results(node)[:1]] for node in (first, second)]
     return bool(shapes[0]) and shapes[0] == shapes[1]
+
+
+def layout_of(node: Node) -> str:
+    """As text, for the same reason."""
+    return str([(x.shape, x.stride()) for x in fake_results(node)])
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is known, with no new guard, to have neither gaps nor overlaps."""
+    axes = [axis for axis in zip(tensor.shape, tensor.stride(), strict=True) if str(axis[0]) != "1"]
+    step: Any = 1
+    while known := [n for n, (_, stride) in enumerate(axes) if statically_known_true(stride == step)]:
+        step = step * axes.pop(known[0])[0]
+    return not axes
+
+
+def base_of(node: Node) -> Node:
+    """The node that made the memory of which this may be a view."""
+    whole: Any = node.args[0] if is_item(node) else node
+    is_alias = is_overload(whole.target) and (whole.target.is_view or is_view(whole))
+    return base_of(whole.args[0]) if is_alias else node
+
+
+def writes(node: Node) -> bool:
+    return bool(is_overload(node.target) and schema_of(node.target).written)
 
 
 def is_number(node: Node) -> bool:

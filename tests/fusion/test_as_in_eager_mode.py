@@ -60,9 +60,10 @@ def test_a_graph_can_be_retained_after_one_that_was_not(compare):
     compare(lambda self, x: (self.linear(x).tanh() * 2).sum(), use)
 
 
-def test_an_unused_value_still_draws_its_random_numbers_and_raises_its_error(compare):
+@pytest.mark.parametrize("pick", [lambda x, i: x.index_select(0, i), lambda x, i: x[i], lambda x, i: x[:, i]])
+def test_an_unused_value_still_draws_its_random_numbers_and_raises_its_error(pick, compare):
     def forward(self, x, index):
-        torch.randn_like(x), x.index_select(0, index)
+        torch.randn_like(x), pick(x, index)
         return F.dropout(self.linear(x).tanh() * 2, 0.5)
 
     def use(module):
@@ -119,6 +120,63 @@ def test_an_overlapping_result_gets_its_gradient(calls):
     x = torch.zeros(6, requires_grad=True)
     (grad,) = torch.autograd.grad(torch.compile(windows, backend="gems")(x), x, torch.arange(12.0).view(4, 3))
     assert grad.tolist() == [0, 8, 24, 42, 36, 22]
+
+
+def test_an_expanded_result_gets_its_gradient(compare):
+    def use(module):
+        (module(X) * torch.arange(24.0).view(2, 3, 4)).sum().backward()
+
+    compare(lambda self, x: (self.linear(x) * 2).tanh().expand(2, 3, 4), use)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::2], lambda x: x[:1].expand(3, 4)])
+def test_an_input_may_be_changed_where_eager_mode_saves_none_of_it(view, compare):
+    def use(module):
+        leaf = X.clone().requires_grad_()
+        x = leaf * 1
+        x += module(view(x)).sum(0)
+        x.square().sum().backward()
+        return leaf.grad
+
+    compare(lambda self, x: self.linear((x * 2).sin()), use)
+
+
+def test_a_result_may_be_changed_where_eager_mode_saves_none_of_it(compare):
+    def forward(self, x):
+        logits = x @ self.linear.weight
+        return logits.detach(), F.cross_entropy(logits.flatten(0, 1) * 2, torch.tensor([0, 1, 2]))
+
+    def use(module):
+        logits, loss = module(X[None])
+        logits.zero_()
+        loss.backward()
+
+    compare(forward, use)
+
+
+def test_a_buffer_is_updated_once_and_the_gradient_uses_its_former_value(compare):
+    def forward(self, x, mean, count, other):
+        y = (self.linear(x) - mean).sin()
+        mean.lerp_(y.detach().mean(0), 0.5), count.add_(1), other.mul_(mean)
+        return y
+
+    def use(module):
+        state = torch.ones(4), torch.tensor(0), torch.ones(4)
+        (module(X, *state) * module(X, *state)).sum().backward()
+        return state, [each._version > 0 for each in state]
+
+    compare(forward, use)
+
+
+def test_two_inputs_may_swap_their_values(calls):
+    def swap(x, y):
+        old = x.clone()
+        x.copy_(y), y.copy_(old)
+        return (x * 2).tanh()
+
+    x, y = torch.zeros(4), torch.ones(4)
+    assert_close(torch.compile(swap, backend="gems")(x, y), torch.full((4,), 2.0).tanh())
+    assert (x.tolist(), y.tolist()) == ([1] * 4, [0] * 4)
 
 
 def test_a_long_loop_is_not_traced_for_each_length(compare):

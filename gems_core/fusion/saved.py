@@ -1,0 +1,62 @@
+"""What a forward pass keeps for the backward pass: little, and nothing that the program may yet change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from gems_core._compat.aot_autograd import example_of, is_backward
+from gems_core.fusion.nodes import base_of, fake_results, is_dense
+
+aten = torch.ops.aten
+_STAYS = "gems_stays_as_it_is"
+
+
+def choose_recomputed(joint: GraphModule) -> None:
+    """PyTorch's partitioner knows the cheap operators, but expects a log-softmax to come in parts.
+
+    A loss reads one element of each row, so the rest would be stored only for the backward pass.
+    """
+    for node in joint.graph.find_nodes(op="call_function", target=aten._log_softmax.default):
+        if any(user.target is aten.nll_loss_forward.default for user in node.users):
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def mark_what_stays(joint: GraphModule, examples: Sequence[Any]) -> None:
+    """Parameters, and what eager mode would save: a program that changed that would fail there too."""
+    for node in joint.graph.nodes:
+        if isinstance(example_of(node, examples), nn.Parameter):
+            node.meta[_STAYS] = True
+        elif is_backward(node) and fake_results(node):
+            for operand in node.all_input_nodes:
+                base_of(operand).meta[_STAYS] = True
+
+
+def save_copies(forward: GraphModule, result_count: int) -> None:
+    """Of each other input or result that it saves, so that ``x += part(x)`` works as in eager mode."""
+    graph, output = forward.graph, forward.graph.output_node()
+    returned: Any = output.args[0]
+    results, saved = returned[:result_count], list(returned[result_count:])
+    exposed = {base_of(x) for x in results if isinstance(x, Node)}.union(graph.find_nodes(op="placeholder"))
+    updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    updated = {node.args[0] for node in updates}
+    for position, node in enumerate(saved):
+        base = base_of(node)
+        if fake_results(node) and (base in updated or (base in exposed and not base.meta.get(_STAYS))):
+            (value,) = fake_results(node)
+            with graph.inserting_before(next(x for x in graph.nodes if x > node and x.op != "placeholder")):
+                copy = graph.call_function(aten.clone.default if is_dense(value) else _with_its_gaps, (node,))
+            copy.meta["val"], saved[position] = value, copy
+    output.args = ((*results, *saved),)
+    forward.recompile()
+
+
+def _with_its_gaps(x: Tensor) -> Tensor:
+    """A copy with the strides for which the backward pass was traced."""
+    span = x.numel() and 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
