@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
+from time import monotonic
 from typing import TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from gems_core.bench.oracle import Oracle, check_step
 from gems_core.bench.peers import CONTENDERS
 from gems_core.bench.report import FUSED, GEMS, STOCK, Result, Row
 from gems_core.bench.subject import BenchSubject
-from gems_core.bench.timing import Device, Scope
+from gems_core.bench.timing import SETTLED_MARGIN, Device, Scope
 from gems_core.errors import GemsError
 from gems_core.planning import recording
 
@@ -29,6 +30,8 @@ Work = TypeVar("Work", ChangingCall, ChangingStep)
 WARM_UP_INPUTS = 60
 ROUNDS = 5
 ROUND_INPUTS = 20
+# A short step's rounds are too brief to outlast a host's swings, so the whole is repeated on new inputs.
+PATIENCE_S = 6.0
 # The first of a family is planned and later ones take a shorter way, so several inputs are checked.
 CHECKED_CALLS = 12
 CHECKED_STEPS = 4
@@ -57,41 +60,57 @@ def measure_changing(row: Row, name: str, subject: BenchSubject, device: Device)
 def _against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope, device: Device) -> None:
     """Stock runs `work`, and the contender runs `changed`."""
     random, result = Random(0), row.results[name]
-    with torch.device(device.type):
-        warm_up = [work.draw(random) for _ in range(WARM_UP_INPUTS)]
-        rounds: list[list[Inputs]] = [[work.draw(random) for _ in range(ROUND_INPUTS)] for _ in range(ROUNDS)]
-    if isinstance(work, ChangingCall):
-        _check_calls(work, warm_up[:CHECKED_CALLS], scope)
-    else:
-        result.deviation = _check_steps(work, changed, warm_up[:CHECKED_STEPS], scope)
+
+    def draw(count: int) -> list[Inputs]:
+        with torch.device(device.type):
+            return [work.draw(random) for _ in range(count)]
 
     def time_rounds(run: Callable[..., object]) -> list[float]:
         return [device.wall_s(partial(_run_each, run, batch))[1] * 1e6 / len(batch) for batch in rounds]
 
-    # The allocator and the device's libraries pay for each new size here, and not in stock's first rounds.
-    for batch in (warm_up, *rounds):
-        _run_each(work.run, batch)
-    before = time_rounds(work.run)
-    with scope():
-        _run_each(changed.run, warm_up)
-        graphs = dynamo_graph_count() if name == FUSED else None
-        kernels = runtime.compiled_variants()
-        with_gems = time_rounds(changed.run)
-        result.new_graphs = None if graphs is None else dynamo_graph_count() - graphs
-        result.new_kernels = runtime.compiled_variants() - kernels
-    after = time_rounds(work.run)
+    warm_up = draw(WARM_UP_INPUTS)
+    if isinstance(work, ChangingCall):
+        _check_calls(work, warm_up[:CHECKED_CALLS], scope)
+    else:
+        result.deviation = _check_steps(work, changed, warm_up[:CHECKED_STEPS], scope)
+    _run_each(work.run, warm_up)
 
-    stock = [statistics.fmean(pair) for pair in zip(before, after, strict=True)]
-    result.round_speedups = [stock_us / us for stock_us, us in zip(stock, with_gems, strict=True)]
-    result.stock_us = statistics.median(stock)
-    result.us = result.stock_us / statistics.median(result.round_speedups)
-    result.margin = 2 * statistics.stdev(map(math.log, result.round_speedups)) / math.sqrt(len(rounds))
-    result.stock_drift = statistics.median(late / early for early, late in zip(before, after, strict=True))
+    times: list[tuple[float, float, float]] = []
+    result.new_kernels, new_graphs, deadline = 0, 0, None
+    while True:
+        rounds = [draw(ROUND_INPUTS) for _ in range(ROUNDS)]
+        # The allocator and the device's libraries pay for each new size here, and not in stock's rounds.
+        for batch in rounds:
+            _run_each(work.run, batch)
+        deadline = deadline or monotonic() + PATIENCE_S
+        before = time_rounds(work.run)
+        with scope():
+            _run_each(changed.run, warm_up)
+            graphs, kernels = name == FUSED and dynamo_graph_count(), runtime.compiled_variants()
+            with_gems = time_rounds(changed.run)
+            new_graphs += name == FUSED and dynamo_graph_count() - graphs
+            result.new_kernels += runtime.compiled_variants() - kernels
+        times += zip(before, with_gems, time_rounds(work.run), strict=True)
+        if _note_times(result, times) <= SETTLED_MARGIN or monotonic() >= deadline:
+            break
+        rounds.clear()
+
+    result.new_graphs = new_graphs if name == FUSED else None
     row.results[STOCK] = Result(result.stock_us)
     if isinstance(work, ChangingCall):
         row.note_calls(_recorded(work.run, [inputs for batch in rounds for inputs in batch], scope))
     else:
         row.note_step(name, _recorded(changed.run, rounds[0], scope))
+
+
+def _note_times(result: Result, times: Sequence[tuple[float, float, float]]) -> float:
+    """Each round has stock's time before, the contender's, and stock's after. Gives the margin."""
+    result.round_speedups = [(before + after) / 2 / us for before, us, after in times]
+    result.stock_us = statistics.median((before + after) / 2 for before, _, after in times)
+    result.us = result.stock_us / statistics.median(result.round_speedups)
+    result.stock_drift = statistics.median(after / before for before, _, after in times)
+    result.margin = 2 * statistics.stdev(map(math.log, result.round_speedups)) / math.sqrt(len(times))
+    return result.margin
 
 
 def _new_against_repeated(row: Row, family: ShapeFamily, scope: Scope, device: Device) -> None:

@@ -14,8 +14,8 @@ from gems_core.bench.subject import BenchSubject
 from gems_core.bench.timing import Device, Scope
 from gems_core.bench.whole_steps import WholeStep
 
-# As `measure.ROUNDS`. These steps are long and bound by the device, so few rounds settle their ratio.
-ROUNDS = (7, 0.1, 12.0)
+# As `measure.ROUNDS`. A round holds several steps, so that the host runs ahead of the device as in training.
+ROUNDS = (3, 0.6, 8.0)
 
 
 def stages(row: Row, name: str, subject: BenchSubject, device: Device) -> Iterator[None]:

@@ -25,7 +25,7 @@ FLUSH_BYTES = 256 * 2**20
 _LEAST_HEAD_START_US = 200
 _MOST_HEAD_START_US = 3000
 _LEAST_QUIET_ROUNDS = 5
-_SETTLED_MARGIN = 0.01
+SETTLED_MARGIN = 0.01
 _PROFILED_CALLS = 3
 
 
@@ -107,7 +107,7 @@ class Device:
                     loops[position] = loops[position] or max(1, int(round_s / self._loop_s(run, 1)))
                     taken[-1].append(self._loop_s(run, loops[position]) * 1e6)
             result = Comparison.of(taken)
-            if len(taken) >= rounds and (result.margin <= _SETTLED_MARGIN or perf_counter() >= deadline):
+            if len(taken) >= rounds and (result.margin <= SETTLED_MARGIN or perf_counter() >= deadline):
                 return result
 
     def busy_us(self, run: Run) -> float:

@@ -20,11 +20,12 @@ _STAYS = "gems_stays_as_it_is"
 def choose_recomputed(joint: GraphModule) -> None:
     """PyTorch's partitioner knows the cheap operators, but expects a log-softmax to come in parts.
 
-    A loss reads one element of each row, so the rest would be stored only for the backward pass.
+    A loss reads one element of each row, so the rest of that, or of autocast's copy, would be stored in vain.
     """
-    for node in joint.graph.find_nodes(op="call_function", target=aten._log_softmax.default):
-        if any(user.target is aten.nll_loss_forward.default for user in node.users):
-            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    for loss in joint.graph.find_nodes(op="call_function", target=aten.nll_loss_forward.default):
+        scores = loss.all_input_nodes[0]
+        if scores.target in (aten._log_softmax.default, aten._to_copy.default):
+            scores.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def mark_what_stays(joint: GraphModule, examples: Sequence[Any]) -> None:

@@ -17,10 +17,10 @@ from gems_core.operators.normalizing import (
     draw_channels,
     draw_parameter,
     inverse_std,
+    laid_along,
     parameter_dtype,
     read,
     read_optional,
-    require_like,
     row_mean,
     saved_dtype,
     slope,
@@ -131,7 +131,7 @@ def gradients(
     mask: Sequence[bool],
 ) -> Results:
     """`statistics` are the saved ones, or with an `eps`, the running mean and variance."""
-    require_like(grad, source)
+    grad = laid_along(source, grad)
     require(weight or not any(mask[1:]), "a gradient is wanted for an absent parameter")
     loop = _channel_rows(source)
     x, g = read(loop, source), read(loop, grad)

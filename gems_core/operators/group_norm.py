@@ -41,8 +41,6 @@ from gems_core.problems.layout import Shape
 
 aten = torch.ops.aten
 
-_SHORT_GROUP = 8192
-
 _GROUPS, _CHANNELS = (0, 1), (1, 2)
 
 
@@ -105,8 +103,6 @@ def native_group_norm(
     dtype = parameter_dtype(source, (channels,), weight, bias, may_be_wider=call_device().type == "cpu")
     out = output(source.shape, source.dtype, _result_strides(source, (samples, channels, area), groups))
     grouped = _grouped(source, groups)
-    if area > 1 and channels // groups * area <= _SHORT_GROUP:
-        prefer_stock("stock PyTorch can be many times faster on short groups")
     loop = ReduceBuilder(grouped.shape, range(2, grouped.rank))
     x = read(loop, grouped)
     mean, squares = loop.moments(x)

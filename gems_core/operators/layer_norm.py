@@ -11,10 +11,10 @@ from gems_core.operators.normalizing import (
     affine,
     draw_affine,
     inverse_std,
+    laid_along,
     parameter_dtype,
     read,
     read_optional,
-    require_like,
     row_mean,
     saved_dtype,
     slope,
@@ -166,7 +166,7 @@ def _backward(
     bias: Operand | None,
     mask: Sequence[bool],
 ) -> Results:
-    require_like(grad, source)
+    grad = laid_along(source, grad)
     rows = _rows(source, normalized)
     kept_shape = source.shape[: len(rows.kept)]
 

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from gems_core.expression.nodes import HALVES
+from gems_core.operators.moves import assign
 from gems_core.operators.reducing import finite_values
-from gems_core.plugin import Draw, MapBuilder, Operand, ReduceBuilder, require
+from gems_core.plugin import Draw, MapBuilder, Operand, ReduceBuilder, empty, require
 from gems_core.plugin import expression as ex
 from gems_core.plugin.promotion import require_float
+from gems_core.plugin.strides import preserved
 
 Results = tuple[Operand | None, ...]
 
@@ -31,6 +33,16 @@ def parameter_dtype(
 
 def require_like(grad: Operand, source: Operand) -> None:
     require((grad.shape, grad.dtype) == (source.shape, source.dtype), "the gradient is not like the input")
+
+
+def laid_along(source: Operand, grad: Operand) -> Operand:
+    """`grad`, copied if its memory runs along another axis. A Reduce would read one element of each line."""
+    require_like(grad, source)
+    axes = [axis for axis, size in enumerate(source.shape) if size > 1]
+    inner = {next((axis for axis in axes if x.strides[axis] == 1), None) for x in (source, grad)}
+    if len(inner) == 1 or None in inner or not all(grad.strides[axis] for axis in axes):
+        return grad
+    return assign(empty(source.shape, source.dtype, preserved(source)), grad)
 
 
 def read(loop: MapBuilder, operand: Operand, axes: Sequence[int] | None = None) -> ex.Expr:

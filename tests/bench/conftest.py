@@ -134,6 +134,7 @@ SMALL_CALL = changing.ChangingCall(
 FEW_CHANGING_ROUNDS = {
     "WARM_UP_INPUTS": 3,
     "ROUNDS": 3,
+    "PATIENCE_S": 0.0,
     "ROUND_INPUTS": 2,
     "CHECKED_CALLS": 2,
     "CHECKED_STEPS": 2,

@@ -76,6 +76,14 @@ def test_the_figure_is_the_median_round_and_the_spread_is_shown(priced):
     assert result.margin == pytest.approx(1.34, abs=0.01)
 
 
+def test_rounds_that_disagree_are_repeated_on_new_inputs_until_they_settle(priced, monkeypatch):
+    monkeypatch.setattr(measure_changing, "PATIENCE_S", 600.0)
+    work, history = priced(lambda length, served, seen: (0, 100 + 8 * (served and length == 5)))
+    result = measured("call/priced", work).result("gems")
+    assert len(result.round_speedups) == 9 and result.margin < 0.01
+    assert {length for length, served in history if served} == set(range(2, 23))
+
+
 def test_a_host_that_slows_down_is_averaged_out_and_reported(priced):
     def price(length, served, seen):
         return 150 if served else 200 if (10, True) in history else 100, 0

@@ -46,6 +46,25 @@ def operands(bench, shape, width, dtype, autocast, memory_format=torch.contiguou
     return [x, *(bench.noise(*width, dtype=torch.float32 if autocast else dtype, seed=n) for n in (1, 2))]
 
 
+@pytest.mark.parametrize("norm", ["layer", "batch"])
+def test_a_gradient_that_runs_along_another_axis_is_turned_round_first(bench, norm):
+    x, weight, upstream = bench.noise(16, 24), bench.noise(24), bench.noise(24, 16).t()
+    function = {
+        "layer": lambda x, w: functional.layer_norm(x, (24,), w),
+        "batch": lambda x, w: torch.native_batch_norm(x, w, None, None, None, True, 0.1, 1e-5)[0],
+    }[norm]
+
+    def program():
+        leaves = [each.detach().requires_grad_() for each in (x, weight)]
+        return torch.autograd.grad(function(*leaves), leaves, upstream)
+
+    expected = program()
+    with bench.serving(f"native_{norm}_norm_backward") as log:
+        bench.compare(program(), expected)
+    (call,) = log.calls
+    assert call.kernel.partition(".")[2].startswith(("copy", "transpose")) and call.kernel.endswith("reduce")
+
+
 def test_layer_norm(bench):
     passes = "native_layer_norm", "native_layer_norm_backward"
     for precision in precisions(bench):
