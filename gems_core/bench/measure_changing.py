@@ -60,6 +60,7 @@ def measure_changing(row: Row, name: str, subject: BenchSubject, device: Device)
 def _against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope, device: Device) -> None:
     """Stock runs `work`, and the contender runs `changed`."""
     random, result = Random(0), row.results[name]
+    rounds: list[list[Inputs]]
 
     def draw(count: int) -> list[Inputs]:
         with torch.device(device.type):

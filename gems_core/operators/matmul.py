@@ -105,7 +105,9 @@ def _product(
     value = loop.total
     if addend:
         require(addend.dtype == left.dtype and addend.rank <= rank, "the addend does not fit the product")
-        value = _with_addend(loop, value, addend, beta, alpha)
+        if not left.shape[-1] and beta != 0:
+            value = -value  # Stock adds nothing, and only -0.0 leaves every addend as it is.
+        value = _with_addend(loop, value, addend, beta, alpha if left.shape[-1] else 1)
     out = output(loop.shape[-rank:], left.dtype)
     loop.write(_as_batch(out), value)
     loop.solve()

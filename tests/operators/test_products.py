@@ -95,6 +95,15 @@ def test_ends_outside_the_axis_are_cut_to_it(rank):
         assert torch.equal(torch._grouped_mm(a, b, wild), expected)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("beta", "bits"), [(1, [-0.0, 3.0]), (2, [-0.0, 6.0]), (0, [0.0, 0.0])])
+def test_an_empty_sum_leaves_the_addend_whatever_alpha_is(beta, bits, device):
+    x, empty = torch.tensor([[-0.0, 3.0]], device=device), torch.empty(0, 2, device=device)
+    with cuda_kernels(device), gems.record() as log:
+        result = torch.addmm(x, empty.T[:1], empty, beta=beta, alpha=float("inf"))
+    assert str(result.tolist()) == str([bits]) and [call.outcome for call in log.calls] == ["served"]
+
+
 def test_a_chip_without_tl_dot_multiplies_plainly(monkeypatch):
     plain = dataclasses.replace(interpreter.BACKEND.hardware(0), dot_dtypes=frozenset())
     monkeypatch.setitem(interpreter.BACKEND.profiles, "plain", plain)

@@ -87,7 +87,7 @@ def _libraries(compiler: str, cache: Path, driver_source: Path | None) -> Librar
         driver = driver_source and library.load(driver_source, compiler, cache, with_torch=False)
     except library.BuildFailure as failure:
         return str(failure)
-    functions = (driver.gems_launch, getattr(driver, "gems_take_state", None)) if driver else ()
+    functions = (driver.gems_launch, getattr(driver, "gems_take_state", 0)) if driver else ()
     return Libraries(gate, *(ctypes.cast(each, _POINTER).value or 0 for each in functions))
 
 
