@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -106,6 +107,17 @@ class LocalDispatchMode(TorchDispatchMode):
 def under_dispatch_mode() -> bool:
     """Whether a tracer, fake tensors or a user's mode must see this thread's operators."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def under_tracing_mode() -> bool:
+    """Whether one of those modes is PyTorch's own for proxies, fake tensors or functionalization."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
+
+
+def fused_attention_choice(*args: Any, **kwargs: Any) -> SDPBackend:
+    """The kernel that ``scaled_dot_product_attention`` takes for these arguments."""
+    return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
 
 
 def under_function_transform() -> bool:
@@ -235,6 +247,7 @@ const_data_ptr: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_dat
 """Unlike ``data_ptr``, it does not copy a tensor whose storage is shared until written."""
 
 without_torch_function = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
 
 
 def with_python_warnings(operator: Any) -> Callable[..., Any]:

@@ -192,8 +192,7 @@ def install(router: Router | None, overloads: Iterable[Overload]) -> None:
     wanted = {(o.qualified_name, key): o for o in overloads if router and not o.is_decomposed_at(key)}
     libraries = libraries_for(router.target) if router and router.gated and wanted else None
     with _changing, _overriding():
-        # The dispatcher reads its table without a lock, so a kernel goes only while no call can be in it.
-        removable = not _other_threads_busy()
+        removable = may_remove_kernels()
         for name, override in [entry for entry in _overrides.items() if entry[1].is_registered]:
             fits = name in wanted and override.can_serve(wanted[name], libraries)
             # A gate that is not wanted may stay, but it slows each call a little.
@@ -208,6 +207,11 @@ def install(router: Router | None, overloads: Iterable[Overload]) -> None:
             if name not in _overrides:
                 _overrides[name] = _Override(overload, key)
             _overrides[name].serve(overload, router, libraries)
+
+
+def may_remove_kernels() -> bool:
+    """The dispatcher reads its table without a lock, so a kernel goes only while no call can be in it."""
+    return not _other_threads_busy()
 
 
 def has_stock_kernel(overload: Overload, key: str) -> bool:

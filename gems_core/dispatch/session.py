@@ -12,7 +12,7 @@ from typing import Any
 from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve
 from gems_core.caller import caller
-from gems_core.dispatch import overrides
+from gems_core.dispatch import attention_dropout, overrides
 from gems_core.dispatch.coverage import overridden
 from gems_core.dispatch.router import Router
 from gems_core.dispatch.settings import Names, Policy, read_policy
@@ -79,8 +79,10 @@ def _apply() -> None:
     session = active()
     if session and session.router:
         overrides.install(session.router, overridden(session.router, session.policy.operators))
+        attention_dropout.install(session.router, session.policy.operators)
     else:
         overrides.install(None, ())
+        attention_dropout.install(None, ())
 
 
 def _set(session: Session | None) -> None:

@@ -14,20 +14,20 @@ from gems_core.expression import Expr
 Block = Sequence[Expr]
 """Four values: the int32 words that one counter gives, or the floats that are made of them."""
 
-_ROUNDS = 10
-_MULTIPLIERS = (0xD2511F53 - 2**32, 0xCD9E8D57 - 2**32)
-_KEY_STEPS = (0x9E3779B9 - 2**32, 0xBB67AE85 - 2**32)
+ROUNDS = 10
+MULTIPLIERS = (0xD2511F53 - 2**32, 0xCD9E8D57 - 2**32)
+KEY_STEPS = (0x9E3779B9 - 2**32, 0xBB67AE85 - 2**32)
 _SIGN = -(2**31)
 _UNIT = 2.0**-32
 _TURN = c_float(math.tau).value * _UNIT
 
 
 def philox(counter: Block, key: Sequence[Expr]) -> Block:
-    (a, b, c, d), (first, second) = counter, _MULTIPLIERS
-    for _ in range(_ROUNDS):
+    (a, b, c, d), (first, second) = counter, MULTIPLIERS
+    for _ in range(ROUNDS):
         highs, lows = ((half(c, second), half(a, first)) for half in (ex.mulhi, ex.mullo))
         a, b, c, d = highs[0] ^ b ^ key[0], lows[0], highs[1] ^ d ^ key[1], lows[1]
-        key = [word + step for word, step in zip(key, _KEY_STEPS, strict=True)]
+        key = [word + step for word, step in zip(key, KEY_STEPS, strict=True)]
     return a, b, c, d
 
 

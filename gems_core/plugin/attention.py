@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_core import expression as ex
+from gems_core.expression.body import Body
 from gems_core.plugin.hardware import Hardware
+from gems_core.plugin.loops import wrapping_options
 from gems_core.plugin.matrices import Matrix, Tiling, matrix, over_tasks, product_method, scratch_view
-from gems_core.plugin.plans import Launch
+from gems_core.plugin.plans import Launch, Pointer
 from gems_core.plugin.sizing import ceil_div, next_power_of_2
 from gems_core.problems import Attention, AttentionBackward, Layout, View
 from gems_core.symbolic import specialize
@@ -21,6 +23,13 @@ _JOINED_QUERIES = 4
 _PIPELINES_BRANCHES_FROM = (3, 4)
 
 
+class _Dropout(NamedTuple):
+    seed: Pointer
+    philox: Body
+    threshold: int
+    gain: float | int
+
+
 class _Call(NamedTuple):
     """What all the kernels take."""
 
@@ -28,6 +37,7 @@ class _Call(NamedTuple):
     key: Matrix
     value: Matrix
     biases: tuple[Matrix, ...]
+    dropouts: tuple[_Dropout, ...]
     batches: int
     heads: int
     group: int
@@ -51,6 +61,7 @@ def attention_launches(problem: Attention, hardware: Hardware, tiling: Tiling) -
     from gems_core.plugin.kernels import attention as kernels
 
     p, steps = problem, ceil_div(problem.keys, tiling.columns)
+    tiling = _wrapping(tiling, p, hardware)
     results = {
         "out": matrix(p.out, p.queries, p.value_depth, hardware),
         "sums": (_column(p.logsumexp, p, hardware),) if p.logsumexp else (),
@@ -92,6 +103,7 @@ def attention_backward_launches(
 
     p = problem.forward
     assert p.logsumexp is not None
+    by_queries, by_keys = _wrapping(by_queries, p, hardware), _wrapping(by_keys, p, hardware)
     passed_on = {name: _scratch_column(name, p, p.batch) for name in ("shifts", "means")}
     grad_out = matrix(problem.grad_out, p.queries, p.value_depth, hardware)
     first = _shared(p, hardware, by_queries) | {
@@ -126,6 +138,7 @@ def _shared(p: Attention, hardware: Hardware, tiling: Tiling) -> dict[str, Any]:
         key=matrix(p.key, p.keys, p.depth, hardware),
         value=matrix(p.value, p.keys, p.value_depth, hardware),
         biases=(matrix(p.bias, p.queries, p.keys, hardware),) if p.bias else (),
+        dropouts=_dropouts(p),
         batches=p.batch,
         heads=p.heads,
         group=p.group,
@@ -134,7 +147,7 @@ def _shared(p: Attention, hardware: Hardware, tiling: Tiling) -> dict[str, Any]:
         depth=p.depth,
         value_depth=p.value_depth,
         lookahead=p.lookahead,
-        scale=apply("float_bits", p.scale) if p.dtype == torch.float64 else p.scale,
+        scale=_passed(p.scale, p),
         unit="bits" if p.width == 2 and method != "plain" and not p.bias else "nats",
         masks="at edges" if hardware.triton_version >= _PIPELINES_BRANCHES_FROM else "everywhere",
     )
@@ -146,6 +159,21 @@ def _shared(p: Attention, hardware: Hardware, tiling: Tiling) -> dict[str, Any]:
         "DEPTH": head_side(p.depth),
         "VALUE_DEPTH": head_side(p.value_depth),
     }
+
+
+def _passed(number: float, p: Attention) -> float | int:
+    return apply("float_bits", number) if p.dtype == torch.float64 else number
+
+
+def _dropouts(p: Attention) -> tuple[_Dropout, ...]:
+    if not (d := p.dropout):
+        return ()
+    return (_Dropout(Pointer(str(d.seed.operand), d.seed.dtype), d.philox, d.threshold, _passed(d.gain, p)),)
+
+
+def _wrapping(tiling: Tiling, p: Attention, hardware: Hardware) -> Tiling:
+    """Philox's integers overflow on purpose."""
+    return replace(tiling, options={**tiling.options, **wrapping_options(hardware)}) if p.dropout else tiling
 
 
 def _scratch_column(name: str, p: Attention, batch: int) -> View:

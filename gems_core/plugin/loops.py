@@ -50,9 +50,12 @@ def body_options(problem: Map | Reduce | Scan | Sorting | Matmul, hardware: Hard
     """The launch options under which the problem's formulas are computed as written, asserts included."""
     options = {name: value for name, value in _AS_WRITTEN.items() if name in hardware.options}
     checks = any(value.op == "checked" for body in problem.bodies for value in body.values)
-    # Integers wrap on purpose, which TRITON_DEBUG would otherwise assert on.
-    wraps = {"sanitize_overflow": False} if "sanitize_overflow" in hardware.options else {}
-    return options | wraps | (hardware.assert_options() if checks else {})
+    return options | wrapping_options(hardware) | (hardware.assert_options() if checks else {})
+
+
+def wrapping_options(hardware: Hardware) -> dict[str, bool]:
+    """For a kernel whose integers wrap on purpose, which TRITON_DEBUG would otherwise assert on."""
+    return {"sanitize_overflow": False} if "sanitize_overflow" in hardware.options else {}
 
 
 class Split(NamedTuple):

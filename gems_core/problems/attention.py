@@ -6,9 +6,28 @@ from dataclasses import dataclass
 
 import torch
 
+from gems_core.expression.body import Body
 from gems_core.problems import size_classes
 from gems_core.problems.leeway import Leeway, ProductLeeway
 from gems_core.problems.view import View
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Which of the softmax's weights count, whatever the tiles.
+
+    A weight's counter is ``(column & ~8, row & ~8, head, batch)``. Of that counter's four words it takes the
+    one numbered ``(row & 8) // 4 + (column & 8) // 8``.
+    """
+
+    seed: View
+    """The two adjacent int32 words of the key."""
+    philox: Body
+    """Gives the four int32 words of a counter and a key, in the chip's primitives."""
+    threshold: int
+    """A weight whose word is less becomes zero."""
+    gain: float
+    """What any other is multiplied by."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +56,8 @@ class Attention:
     scale: float
     lookahead: int
     """Query ``i`` sees the keys up to ``i + lookahead``. It is never negative."""
+    dropout: Dropout | None = None
+    """It leaves `logsumexp` as it is. A planner must apply it, or decline."""
 
     bits_depend_on_plan = True
 
@@ -73,6 +94,7 @@ class Attention:
             size_classes.band(max(self.depth, self.value_depth), "huge", small=65, large=129) + "-heads",
             size_classes.flag("decoding", self.queries <= 16),
             size_classes.flag("biased", self.bias),
+            size_classes.flag("dropout", self.dropout),
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gems_core.operators.attention import samples
+from gems_core.operators.attention.reference import reference
 from gems_core.operators.registry import operator
 from gems_core.plugin import Attention, AttentionBackward, Operand, contiguous_strides, output
 from gems_core.plugin.lowering import Allocation, current
@@ -24,7 +25,7 @@ def attention(
         problem,
         family="attention",
         draw=samples.drawing(function),
-        reference=None if is_stock_on_cpu else samples.reference(function),
+        reference=None if is_stock_on_cpu else reference(function),
         tolerance=4,
         probe_dtypes=False,
         **fields,

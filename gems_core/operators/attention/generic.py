@@ -15,7 +15,7 @@ from gems_core.plugin import Operand, ReduceBuilder, empty, output, require
 aten = torch.ops.aten
 
 
-def _checked_bias(call: Call, ranks: Sequence[int]) -> Call:
+def checked_bias(call: Call, ranks: Sequence[int]) -> Call:
     if call.bias:
         require(call.bias.dtype in (call.query.dtype, torch.float32), "the mask has another dtype")
         require(call.bias.rank in ranks, "the mask has the wrong rank")
@@ -28,7 +28,7 @@ def _on_the_cpu(call: Call) -> Call:
     require(
         not call.bias or call.bias.dtype.itemsize >= call.query.dtype.itemsize, "the mask has another dtype"
     )
-    return _checked_bias(call, (2, 4))
+    return checked_bias(call, (2, 4))
 
 
 @attention(aten._scaled_dot_product_flash_attention_for_cpu.default, is_stock_on_cpu=True)
@@ -59,7 +59,7 @@ def overrideable(
     wants_debug_mask: bool, *, scale: float | None,
 ) -> tuple[Any, ...]:  # fmt: skip
     require(not wants_debug_mask, "the scores are never stored")
-    call = _checked_bias(Call(query, key, value, bias, dropout, is_causal, scale), range(5))
+    call = checked_bias(Call(query, key, value, bias, dropout, is_causal, scale), range(5))
     out, logsumexp = like(query, call.shape), output(call.shape[:3], ex.opmath(query.dtype))
     call.forward(out, logsumexp)
     return out, logsumexp, None, None, *call.scores[2:], no_seed(), no_seed(), None
@@ -73,9 +73,17 @@ def overrideable_backward(
     *seeds: Operand | None, scale: float | None,
 ) -> tuple[Operand | None, ...]:  # fmt: skip
     require(query_starts is None and key_starts is None, "the sequences are packed")
-    call = _checked_bias(Call(query, key, value, bias, dropout, is_causal, scale), range(5))
-    grads = like(query), like(key), like(value)
-    if not (bias and wanted[3]):
+    call = checked_bias(Call(query, key, value, bias, dropout, is_causal, scale), range(5))
+    return gradients(call, grad_out, out, logsumexp, wanted[3])
+
+
+def gradients(
+    call: Call, grad_out: Operand, out: Operand, logsumexp: Operand, of_bias: bool
+) -> tuple[Operand | None, ...]:
+    """Each has the shape of its operand, even if the bias is broadcast."""
+    query, bias = call.query, call.bias
+    grads = like(query), like(call.key), like(call.value)
+    if not (bias and of_bias):
         call.backward(grad_out, out, logsumexp, *grads, None)
         return *grads, None
     grad_bias = output(bias.shape, bias.dtype)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from gems_core import expression as ex
+from gems_core.expression import philox
+from gems_core.expression.body import Body, MissingPrimitive, Primitives
+from gems_core.expression.nodes import parameter
 from gems_core.plugin import Attention, AttentionBackward, Layout, Operand, View, require, solve, specialize
 from gems_core.plugin.lowering import current
+from gems_core.plugin.operands import Unsupported
 from gems_core.plugin.promotion import FLOATS
+from gems_core.problems.attention import Dropout
 
 # Kernels add a query's position to a number of keys in 32 bits.
 _LONGEST = 2**29
@@ -27,11 +35,13 @@ class Call:
     scale: float | None
     ends_align: bool = False
     """The causal mask lets the last query see the last key, and not the first only the first."""
+    seed: Operand | None = None
+    """Of gems' own dropout."""
 
     def __post_init__(self) -> None:
         query, key, value = operands = self.query, self.key, self.value
         # A forward pass and its backward may each go to stock, and would then drop different weights.
-        require(self.dropout == 0, "the kernels cannot repeat stock's dropout")
+        require(self.seed or self.dropout == 0, "the kernels cannot repeat stock's dropout")
         require(all(x.rank == 4 for x in operands), "an operand does not have four axes")
         require(query.dtype == key.dtype == value.dtype in FLOATS, "the operands are not floats of one dtype")
         require(query.dtype in current.get().hardware.dtypes, f"the hardware has no {query.dtype}")
@@ -55,7 +65,8 @@ class Call:
         operands: dict[str, Operand] = {}
         problem = self._problem(out, logsumexp, operands)
         is_decoding = problem.queries == 1 and problem.group > 1 and not self.is_causal
-        solve(_heads_as_queries(problem) if is_decoding else problem, **operands)
+        # Dropout tells a head from a query.
+        solve(_heads_as_queries(problem) if is_decoding and not self.seed else problem, **operands)
 
     def backward(self, grad_out: Operand, out: Operand, logsumexp: Operand, *grads: Operand | None) -> None:
         """`grads` are of the query, the key, the value and, if it is wanted, each score's bias."""
@@ -97,7 +108,30 @@ class Call:
             logsumexp=sums,
             scale=1 / math.sqrt(specialize(depth)) if self.scale is None else self.scale,
             lookahead=lookahead,
+            dropout=_dropout(self.seed, self.dropout, operands) if self.seed else None,
         )
+
+
+def drop_threshold(rate: float) -> int:
+    """That share of all int32 values is less."""
+    return math.floor(rate * 2.0**32) - 2**31
+
+
+def _dropout(seed: Operand, rate: float, operands: dict[str, Operand]) -> Dropout:
+    require(0 <= rate < 1, "the rate is not at least 0 and less than 1")
+    is_key = (seed.dtype, seed.shape, seed.strides) == (torch.int32, (2,), (1,))
+    require(is_key, "the seed is not two adjacent int32 values")
+    body = _philox(tuple(current.get().hardware.primitives.items()))
+    return Dropout(_view("seed", seed, operands), body, drop_threshold(rate), 1 / (1 - rate))
+
+
+@functools.cache
+def _philox(primitives: Primitives) -> Body:
+    words = [parameter(("word", n), torch.int32) for n in range(6)]
+    try:
+        return Body(words, philox.philox(words[:4], words[4:]), primitives)
+    except MissingPrimitive as reason:
+        raise Unsupported(str(reason)) from None
 
 
 def _view(name: str, operand: Operand, operands: dict[str, Operand]) -> View:

@@ -17,13 +17,35 @@ from gems_core.plugin.kernels.tiles import (
 
 
 @triton.jit
-def scale_of(call):
+def float_of(call, passed):
     """A float64 arrives as its bits."""
     if call.query.base.dtype.element_ty.is_fp64():
-        scale = call.scale.to(tl.int64).to(tl.float64, bitcast=True)
+        number = passed.to(tl.int64).to(tl.float64, bitcast=True)
     else:
-        scale = call.scale
-    return scale
+        number = passed
+    return number
+
+
+@triton.jit
+def scale_of(call):
+    return float_of(call, call.scale)
+
+
+@triton.jit
+def dropout_factors(call, dropout, batch, head, row, down, column, across):
+    """For the queries ``row + down`` and the keys ``column + across``, in a tile that begins at a multiple
+    of its sides. The four lanes that share a counter are one thread's under NVIDIA's ``tl.dot``, transposed
+    or not, so the compiler computes their words once."""
+    rows, columns = (row & -9) | (down & -9), (column & -9) | (across & -9)
+    low, high = tl.load(dropout.seed), tl.load(dropout.seed + 1)
+    first, second, third, fourth = dropout.philox(
+        columns.to(tl.int32), rows.to(tl.int32), head.to(tl.int32), batch.to(tl.int32), low, high
+    )
+    is_right = (column | across) & 8 != 0
+    word = tl.where(
+        (row | down) & 8 != 0, tl.where(is_right, fourth, third), tl.where(is_right, second, first)
+    )
+    return tl.where(word >= dropout.threshold, float_of(call, dropout.gain), 0.0)
 
 
 @triton.jit
@@ -110,6 +132,9 @@ def attend(
             shift = finite_or_zero(highest)
             weights, decay = exponential(call, scores - shift), exponential(call, top - shift)
             top, weight = highest, weight * decay + tl.sum(weights, 1)[:, None]
+            for dropout in call.dropouts:
+                down, across = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)[None, :]
+                weights *= dropout_factors(call, dropout, batch, head, row, down, column, across)
             v = load_tile(
                 call.value, batch, key_head, column, 0, call.keys, call.value_depth, KEYS, VALUE_DEPTH
             )

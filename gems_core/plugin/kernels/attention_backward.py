@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from gems_core.plugin.kernels.attention import exponential, finite_or_zero, in_units, scale_of, scores_of
+from gems_core.plugin.kernels.attention import (
+    dropout_factors,
+    exponential,
+    finite_or_zero,
+    in_units,
+    scale_of,
+    scores_of,
+)
 from gems_core.plugin.kernels.tiles import (
     at_least_one,
     load_tile,
@@ -43,7 +50,11 @@ def query_gradients(
             k = load_tile(call.key, batch, key_head, column, 0, keys, call.depth, KEYS, DEPTH)
             v = load_tile(call.value, batch, key_head, column, 0, keys, call.value_depth, KEYS, VALUE_DEPTH)
             weights = exponential(call, scores_of(call, q, k, batch, head, row, column, METHOD) - shift)
-            grad_scores = weights * (product_of_rows(zero_totals(out, QUERIES, KEYS), g, v, METHOD) - mean)
+            grad_weights = product_of_rows(zero_totals(out, QUERIES, KEYS), g, v, METHOD)
+            for dropout in call.dropouts:
+                down, across = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)[None, :]
+                grad_weights *= dropout_factors(call, dropout, batch, head, row, down, column, across)
+            grad_scores = weights * (grad_weights - mean)
             for grad_bias in grad_biases:
                 store_tile(grad_bias, grad_scores, batch, head, row, column, queries, keys, QUERIES, KEYS)
             total = product(total, grad_scores, k, METHOD)
@@ -100,8 +111,15 @@ def key_gradients(
                     weights = without_earlier_queries(weights, first, KEYS, QUERIES)
                 elif first + KEYS > 1:
                     weights = without_earlier_queries(weights, first, KEYS, QUERIES)
-                value_total = product(value_total, weights, g, METHOD)
+                kept = weights
+                for dropout in call.dropouts:
+                    down, across = tl.arange(0, KEYS)[:, None], tl.arange(0, QUERIES)[None, :]
+                    factors = dropout_factors(call, dropout, batch, head, column, across, row, down)
+                    kept = weights * factors
+                value_total = product(value_total, kept, g, METHOD)
                 grad_weights = product_of_rows(zero_totals(grad_key, KEYS, QUERIES), v, g, METHOD)
+                if len(call.dropouts) > 0:
+                    grad_weights *= factors
                 key_total = product(key_total, weights * (grad_weights - mean), q, METHOD)
         store_tile(
             grad_key, key_total * scale_of(call), batch, key_head, row, 0, keys, call.depth, KEYS, DEPTH
