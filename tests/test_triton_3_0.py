@@ -120,6 +120,7 @@ def compile_backend(backend):
         chosen.append((kernel, args, step))
     chosen += variants((each.plan, each.operands) for each in loop_plans(resolve(backend, simulate=True)))
     aten, heads = torch.ops.aten, torch.empty(1, 1, 16, 16, dtype=torch.float16)
+    dropped = heads, heads, heads, None, torch.empty(2, dtype=torch.int32), 0.1, True, None
     with gems.use(backend, simulate=True):
         explained = [
             gems.explain(torch.cumsum, torch.empty(5000), 0),
@@ -133,6 +134,14 @@ def compile_backend(backend):
                 torch.empty(1, 1, 16),
                 0.0,
                 True,
+            ),
+            gems.explain(
+                torch.ops.gems.attention_with_dropout_backward,
+                heads,
+                heads,
+                heads[..., 0].float(),
+                *dropped,
+                False,
             ),
         ]
     chosen += variants(plan for each in explained for plan in chosen_plans(each))

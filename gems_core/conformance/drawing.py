@@ -35,7 +35,7 @@ def is_quick_turn(op: str) -> bool:
 
 def is_random(op: str) -> bool:
     if plugins().family_of(op) == "attention":
-        return False  # PyTorch tags it for its dropout, which gems leaves to stock.
+        return False  # PyTorch tags it for its dropout, but gems serves only one whose seed is an operand.
     functions = (function for each in plugins().operators[op] for function in each.functions)
     return any(torch.Tag.nondeterministic_seeded in function.tags for function in functions)
 

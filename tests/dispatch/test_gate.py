@@ -143,6 +143,19 @@ def test_attention_returns_its_sizes_and_absent_tensors_through_the_gate(driver,
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
+def test_attention_with_dropout_takes_any_rate_and_seed_through_the_gate(driver, needs_python):
+    attention, x = torch.ops.gems.attention_with_dropout, torch.randn(1, 1, 9, 8)
+    seeds = torch.arange(10, dtype=torch.int32).view(5, 2)
+    calls = [
+        (x, x, x, None, seed.clone(), rate, False, None)
+        for seed, rate in zip(seeds, (0.1, 0.2, 0.3, 0.7, 0.2), strict=True)
+    ]
+    with gems.use("acme", routing="always", ops="attention"):
+        results = [attention(*call) for call in calls]
+        assert not needs_python(attention, *calls[0][:5], 0.6, False, None)
+    torch.testing.assert_close(results, [attention(*call) for call in calls])
+
+
 def test_a_route_is_not_learnt_if_the_flag_changed_on_the_way(driver, x, monkeypatch, python_entries):
     read = Call.read
     with gems.use("acme"), stock.deterministic_mode("error"):

@@ -125,7 +125,7 @@ def test_a_chip_without_tl_dot_has_attention_too(rank, monkeypatch):
     assert ran == ["portable.attention", "portable.attention_backward"]
 
 
-def test_dropout_is_left_to_stock():
+def test_stocks_own_dropout_is_left_to_stock():
     x = torch.empty(1, 1, 8, 8, dtype=torch.bfloat16)
     with cuda_kernels("cpu")():
         explanation = gems.explain(aten._scaled_dot_product_flash_attention, x, x, x, 0.1)

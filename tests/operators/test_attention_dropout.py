@@ -236,6 +236,15 @@ def test_any_other_call_is_stocks(name, fused_on_the_cpu):
     assert torch.equal(ours, result()) and not log.calls
 
 
+def test_an_exported_program_has_atens_operator(fused_on_the_cpu):
+    class Model(torch.nn.Module):
+        forward = staticmethod(_attend)
+
+    with always("cpu"):
+        graph = torch.export.export(Model(), (heads("cpu"),)).run_decompositions({}).graph
+    assert graph.find_nodes(op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default)
+
+
 def test_stocks_errors_and_warnings_come_through():
     def outcome(*args):
         with warnings.catch_warnings(record=True) as given, pytest.raises(RuntimeError) as error:

@@ -65,7 +65,7 @@ def _laid_out(result: Tensor, x: Tensor) -> Tensor:
     """As `like` has it."""
     if result.shape == x.shape:
         return torch.empty_like(x).copy_(result)
-    order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
     return torch.empty_permuted(result.shape, order, dtype=x.dtype, device=x.device).copy_(result)
 
 
@@ -99,7 +99,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @hide_from_dynamo
-    def backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad_out is None:
             return (None,) * 8
         wants_grad_bias = ctx.needs_input_grad[3]

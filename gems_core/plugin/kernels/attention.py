@@ -35,7 +35,7 @@ def scale_of(call):
 def dropout_factors(call, dropout, batch, head, row, down, column, across):
     """For the queries ``row + down`` and the keys ``column + across``, in a tile that begins at a multiple
     of its sides. The four lanes that share a counter are one thread's under NVIDIA's ``tl.dot``, transposed
-    or not, so the compiler computes their words once."""
+    or not, so the compiler can compute their words once."""
     rows, columns = (row & -9) | (down & -9), (column & -9) | (across & -9)
     low, high = tl.load(dropout.seed), tl.load(dropout.seed + 1)
     first, second, third, fourth = dropout.philox(
