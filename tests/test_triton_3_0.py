@@ -139,7 +139,7 @@ def compile_backend(backend):
                 torch.ops.gems.attention_with_dropout_backward,
                 heads,
                 heads,
-                heads[..., 0].float(),
+                torch.empty(1, 1, 16),
                 *dropped,
                 False,
             ),
