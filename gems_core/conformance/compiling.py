@@ -1,6 +1,6 @@
 """Compiling a backend's plans with no device, since the simulator accepts code that a compiler rejects."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gems_core as gems
@@ -10,7 +10,7 @@ from gems_core.conformance.loop_samples import NamedPlan, loop_plans
 from gems_core.conformance.observe import conditions
 from gems_core.conformance.subject import Subject, enabled_router
 from gems_core.errors import BackendError
-from gems_core.plugin import Driver
+from gems_core.plugin import Driver, Operand, Plan
 
 
 class Compiled(NamedTuple):
@@ -65,6 +65,18 @@ def compile_loops(
         simulated = enabled_router().target
         plans = list(loop_plans(simulated))
     return _compile(plans, target, simulated.driver)
+
+
+def compile_all(
+    plans: Iterable[tuple[Plan, Mapping[str, Operand]]],
+    target: tuple[str, Any, int],
+    driver: Driver | None = None,
+) -> list[Any]:
+    """Triton's compiled kernel for each distinct launch of `plans`, for a test to look into."""
+    from gems_core._compat.triton_compile import compile_offline
+    from gems_core.runtime.offline import variants
+
+    return [compile_offline(kernel, args, x.options, target) for kernel, args, x in variants(plans, driver)]
 
 
 def _compile(

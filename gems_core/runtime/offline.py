@@ -1,13 +1,11 @@
-"""Compiling plans with no device, since the interpreter accepts code that a compiler rejects."""
+"""The distinct kernels that some plans would compile, found with no device."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gems_core._compat import triton_compile
 from gems_core.plugin import Driver, Launch, Operand, Plan
-from gems_core.plugin.drivers import CompileTarget
 from gems_core.runtime.launches import ResolvedLaunch, resolve
 
 Plans = Iterable[tuple[Plan, Mapping[str, Operand]]]
@@ -26,11 +24,3 @@ def distinct(plans: Plans, driver: Driver | None = None) -> Iterator[ResolvedLau
 def variants(plans: Plans, driver: Driver | None = None) -> Iterator[tuple[Any, list[Any], Launch]]:
     """Each of `distinct` as its function, its arguments and the plan's own launch."""
     return ((step.kernel, step.args, step.launch) for step in distinct(plans, driver))
-
-
-def compile_all(plans: Plans, target: CompileTarget, driver: Driver | None = None) -> list[Any]:
-    """Compile the variants of `plans` for a target such as ``("cuda", 90, 32)``."""
-    return [
-        triton_compile.compile_offline(kernel, args, launch.options, target)
-        for kernel, args, launch in variants(plans, driver)
-    ]

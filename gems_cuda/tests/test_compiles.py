@@ -9,10 +9,11 @@ import gems_core as gems
 from gems_core._compat.triton_compile import compile_offline
 from gems_core.bench.workloads import build, select
 from gems_core.conformance import compile_cases
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_core.plugin import Copy, Gather, Scatter, Truth
 from gems_core.problems import layout
-from gems_core.runtime.offline import compile_all, variants
+from gems_core.runtime.offline import variants
 from gems_cuda.driver import DRIVER
 from gems_cuda.plans import KERNELS
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
-from gems_core.runtime.offline import compile_all
 from gems_cuda.driver import DRIVER
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_core.operators.selection import compacting
-from gems_core.runtime.offline import compile_all
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gems_core as gems
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_core.runtime import offline
 
@@ -40,7 +41,7 @@ def test_a_size_just_under_two_to_the_31_is_compiled_as_64_bits():
         explanation = gems.explain(torch.any, torch.empty(2**31 - 1, dtype=torch.bool))
     kernel, _, _ = list(offline.variants(chosen_plans(explanation)))[-1]
     assert "length: tl.int64" in kernel.src
-    assert "%length: i64" in offline.compile_all(chosen_plans(explanation), ("cuda", 90, 32))[-1].asm["ttir"]
+    assert "%length: i64" in compile_all(chosen_plans(explanation), ("cuda", 90, 32))[-1].asm["ttir"]
 
 
 @pytest.mark.gpu

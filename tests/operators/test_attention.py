@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import gems_core as gems
 from gems_core.backends import discovery, interpreter
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
-from gems_core.runtime.offline import compile_all
 
 aten = torch.ops.aten
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]

@@ -15,11 +15,11 @@ from torch.utils.checkpoint import checkpoint
 import gems_core as gems
 from gems_core._compat import torch_dispatcher, torch_private
 from gems_core.backends import discovery, interpreter
+from gems_core.conformance.compiling import compile_all
 from gems_core.conformance.models.census import Census
 from gems_core.direct.explain import chosen_plans
 from gems_core.dispatch import overrides
 from gems_core.operators.attention.dropout import BACKWARD, FORWARD
-from gems_core.runtime.offline import compile_all
 
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 RATE = 0.3

@@ -7,11 +7,11 @@ import torch
 
 import gems_core as gems
 from gems_core.backends.target import resolve
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_core.direct.intercept import capture
 from gems_core.planning.kernels import Choices
 from gems_core.planning.planner import Planner
-from gems_core.runtime.offline import compile_all
 from gems_core.runtime.steps import NativeLaunch, SortStep
 
 

@@ -8,8 +8,9 @@ import torch
 
 import gems_core as gems
 from gems_core.backends import discovery, interpreter
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
-from gems_core.runtime.offline import compile_all, variants
+from gems_core.runtime.offline import variants
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

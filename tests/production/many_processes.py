@@ -7,9 +7,9 @@ import sys
 import torch
 
 import gems_core as gems
+from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_core.runtime.cache import with_writable_cache
-from gems_core.runtime.offline import compile_all
 
 
 def compile_flip(dtype, together=None):
