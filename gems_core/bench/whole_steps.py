@@ -72,7 +72,7 @@ class WholeStep:
         return self.model.generate(**self.inputs, pad_token_id=0, **length, **sampling, **options)
 
 
-WHOLE_STEPS: dict[str, Callable[[], ModelStep]] = {
+STEP_WORKLOADS: dict[str, Callable[[], ModelStep]] = {
     f"whole/{name}": partial(model_steps.build, name, small=False) for name in model_steps.STEPS
 }
-LOSSES = {f"loss/{name}": WHOLE_STEPS[f"whole/{name}"] for name in ("gpt2_train", "llama_train")}
+LOSS_WORKLOADS = {f"loss/{name}": STEP_WORKLOADS[f"whole/{name}"] for name in ("gpt2_train", "llama_train")}

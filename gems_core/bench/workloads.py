@@ -13,7 +13,7 @@ from gems_core.bench import sets, step_sets
 from gems_core.bench.changing import CHANGING
 from gems_core.bench.models import MODELS
 from gems_core.bench.random_calls import RandomCalls
-from gems_core.bench.whole_steps import LOSSES, WHOLE_STEPS
+from gems_core.bench.whole_steps import LOSS_WORKLOADS, STEP_WORKLOADS
 from gems_core.errors import ConfigError
 
 T = TypeVar("T")
@@ -31,8 +31,8 @@ SETS: dict[str, Mapping[str, Callable[..., Any]]] = {
     "random": RandomCalls(),
     "tiny": sets.TINY,
     "large": sets.LARGE,
-    "models": {**WHOLE_STEPS, **MODELS},
-    "losses": LOSSES,
+    "models": {**STEP_WORKLOADS, **MODELS},
+    "losses": LOSS_WORKLOADS,
     "changing": CHANGING,
     "variants": sets.SWEEPS,
 }

@@ -287,6 +287,8 @@ def _can_start_again(lowered: Lowered, problems: list[BoundProblem], plans: list
     # Another plan would round in another order, and a result must not depend on how much memory is free.
     if any(getattr(bound.problem, "bits_depend_on_plan", False) for bound in problems):
         return False
+    if lowered.lowering.random_offset:
+        return False  # Its generator has moved on.
     has_written = False
     for bound, plan in zip(problems, plans, strict=True):
         callers = {name for name, operand in bound.operands.items() if operand.slot in lowered.written}

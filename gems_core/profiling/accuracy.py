@@ -15,7 +15,7 @@ from typing import Any
 from gems_core.backends.target import resolve
 from gems_core.bench import workloads
 from gems_core.bench.report import GEMS, Report, load
-from gems_core.bench.whole_steps import WHOLE_STEPS, WholeStep
+from gems_core.bench.whole_steps import STEP_WORKLOADS, WholeStep
 from gems_core.errors import ConfigError, GemsError
 
 TOLERANCE = 0.05
@@ -45,7 +45,7 @@ def compare(results: Path, patterns: list[str]) -> bool:
     """Print a line for each step, and say whether every prediction is within `TOLERANCE`."""
     report = load(results)
     measured = {
-        row.name: gain for row in report.rows if row.name in WHOLE_STEPS and (gain := row.speedup(GEMS))
+        row.name: gain for row in report.rows if row.name in STEP_WORKLOADS and (gain := row.speedup(GEMS))
     }
     if not measured:
         raise ConfigError(f"{results} has no whole step; run `gems bench 'whole/*' --output {results}` first")
