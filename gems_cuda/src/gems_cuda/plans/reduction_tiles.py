@@ -17,6 +17,7 @@ _HELD |= {512: (128, 4), 1024: (256, 4)}
 _HELD_UNALIGNED = {32: (8, 4), 256: (32, 8), 1024: (128, 8)}
 # A row that is only totalled gains nothing from being held by several warps.
 _MOST_HELD_FOR_TOTALS = {True: 128, False: 256}
+_HELD_FOR_SEVERAL_AXES = (32, 256, 1024)
 # A lane keeps a sum for each of its columns, so it takes few.
 _MOST_COLUMNS_IN_A_LANE = 16
 _SHORTEST_SHARED_ROW = 9
@@ -91,7 +92,7 @@ def _is_light(problem: Reduce, vector: int) -> bool:
 def _rows(problem: Reduce) -> Tile:
     vector = _vector(problem, -1)
     for most, (lanes, depth) in (_HELD if vector > 1 else _HELD_UNALIGNED).items():
-        if (problem.outputs or most <= _MOST_HELD_FOR_TOTALS[vector > 1]) and problem.length <= most * vector:
+        if problem.length <= most * vector and _is_worth_a_kernel(problem, most, vector):
             warps = max(lanes // WARP, 4)
             return Tile(1, vector, warps * WARP // lanes, lanes * vector, warps, depth)
     peels = vector == 1 and _can_peel(problem) and (problem.outputs or problem.length > _LONG_ROW)
@@ -104,6 +105,15 @@ def _rows(problem: Reduce) -> Tile:
     if is_long or peels:
         return Tile(1, vector, 1, 8 * WARP * vector, 8, 4, registers, bool(peels))
     return Tile(1, vector, 4, WARP * vector, 4, 4 if vector > 1 else 8, registers)
+
+
+def _is_worth_a_kernel(problem: Reduce, most: int, vector: int) -> bool:
+    """For a tile of `most` vectors. More axes mean an image's norm, which has other launches too."""
+    if problem.outputs:
+        return len(problem.reduced) == 1 or most in _HELD_FOR_SEVERAL_AXES
+    if len(problem.shape) > 2:
+        return most == _HELD_FOR_SEVERAL_AXES[0]
+    return most <= _MOST_HELD_FOR_TOTALS[vector > 1]
 
 
 def _can_peel(problem: Reduce) -> bool:

@@ -22,6 +22,9 @@ from gems_cuda.plans import maps, reduction_tiles, tiling, views
 from gems_cuda.plans.reduction_tiles import Tile, joining
 from gems_cuda.plans.tiling import Shape, Space
 
+# So few take no longer than the launch that would join the parts.
+_MOST_TURNS_UNSPLIT = 4
+
 
 def space(problem: Reduce, hardware: Hardware) -> Space:
     return {"loads": (2, 4, 8)}
@@ -49,8 +52,8 @@ def _parts(problem: Reduce, tile: Tile, hardware: Hardware) -> int:
     if not (tile.registers and problem.formula.terms):
         return 1
     wanted = tile.programs_at_once(hardware) // ceil_div(problem.rows, tile.rows)
-    parts = min(wanted, ceil_div(problem.length, tile.terms * tile.depth) // 2)
-    return parts if parts > 1 else 1
+    turns = ceil_div(problem.length, tile.terms * tile.depth)
+    return min(wanted, turns // 2) if wanted > 1 and turns > _MOST_TURNS_UNSPLIT else 1
 
 
 def _writes_better_as_a_map(problem: Reduce, tile: Tile) -> bool:
