@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
+from torch._functorch._aot_autograd.descriptors import (
+    InputMutationAOTOutput,
+    PlainAOTInput,
+    SubclassGetAttrAOTInput,
+    SubclassGetAttrAOTOutput,
+)
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
+from gems_core._compat.torch_private import is_overload
 from gems_core._compat.unused_gradients import GradientSources, gradient_sources, without_unused_gradients
 
 _SETTINGS = {
@@ -21,30 +29,42 @@ _SETTINGS = {
     "backward_pass_autocast": "off",
 }
 
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+version_of = operator.attrgetter("_version")
+set_versions = torch._C._autograd._unsafe_set_version_counter
+
 
 class Passes(NamedTuple):
     before_partition: Callable[[GraphModule], None]
     """Takes the graph that holds both passes."""
-    after_partition: Callable[[GraphModule, int], None]
-    """Takes the forward pass, and the number of results that come before the values that it saves."""
+    after_partition: Callable[[GraphModule, GraphModule, int], None]
+    """Takes both passes, and the number of results that come before the values that the first saves."""
     rewrite: Callable[[GraphModule], GraphModule]
     """Takes each pass. The new graph takes its arguments as one list, which it may empty."""
 
 
+class Traced(NamedTuple):
+    function: Callable[..., Any]
+    updated: set[int | None]
+    """The positions of the arguments that it writes to. None stands for several that share their memory."""
+
+
 def with_autograd(
     module: GraphModule, examples: Sequence[Any], passes: Passes, keeps_strides: bool
-) -> Callable[..., Any]:
+) -> Traced:
     """Trace Dynamo's graph to ATen operators.
 
     With `keeps_strides`, a gradient is expected to lie as its value does. Otherwise it is made contiguous.
     """
     sources: GradientSources = []
+    updated = set[int | None]()
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         passes.before_partition(joint)
         sources[:] = gradient_sources(joint)
+        updated.update(_updated(joint))
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-        passes.after_partition(forward, kwargs["num_fwd_outputs"])
+        passes.after_partition(forward, backward, kwargs["num_fwd_outputs"])
         return forward, backward
 
     def compiler(graph: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
@@ -53,9 +73,38 @@ def with_autograd(
             context.fw_metadata.bw_donated_idxs = []
         return _boxed(passes.rewrite(graph).forward)
 
-    backend = aot_autograd(fw_compiler=compiler, partition_fn=partition, keep_inference_input_mutations=True)
+    def inference_compiler(graph: GraphModule, inputs: Any) -> Callable[[list[Any]], Any]:
+        updated.update(_updated(graph))
+        return compiler(graph, inputs)
+
+    backend = aot_autograd(
+        fw_compiler=compiler,
+        inference_compiler=inference_compiler,
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
     with config.patch({**_SETTINGS, "guess_tangent_strides_as_outputs": keeps_strides}):
-        return without_unused_gradients(backend(module, examples), sources)
+        return Traced(without_unused_gradients(backend(module, examples), sources), updated)
+
+
+def _updated(module: GraphModule) -> set[int | None]:
+    """An update is in the graph, unless autograd must see it. Then the new value is a result."""
+    writes = (x for x in module.graph.nodes if is_overload(x.target) and x.target._schema.is_mutable)
+    inside = [x.args[0].meta["desc"] for x in writes if getattr(x.args[0], "op", None) == "placeholder"]
+    results = map(_whole, module.graph.output_node().meta["desc"])
+    outside = [x.mutated_input for x in results if isinstance(x, InputMutationAOTOutput)]
+    return set(map(_position, (*inside, *outside)))
+
+
+def _whole(description: Any) -> Any:
+    """A tensor subclass is several tensors in a graph."""
+    is_a_part = isinstance(description, SubclassGetAttrAOTInput | SubclassGetAttrAOTOutput)
+    return _whole(description.base) if is_a_part else description
+
+
+def _position(description: Any) -> int | None:
+    whole = _whole(description)
+    return whole.idx if isinstance(whole, PlainAOTInput) else None
 
 
 def is_backward(node: Node) -> bool:
@@ -65,10 +114,8 @@ def is_backward(node: Node) -> bool:
 
 def example_of(node: Node, examples: Sequence[Any]) -> Any:
     """The argument that a node of that graph stands for, or is a part of. None if there is none."""
-    source = node.meta.get("desc")
-    while isinstance(source, SubclassGetAttrAOTInput):
-        source = source.base
-    return examples[source.idx] if isinstance(source, PlainAOTInput) else None
+    position = _position(node.meta.get("desc"))
+    return None if position is None else examples[position]
 
 
 def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

@@ -12,7 +12,8 @@ from gems_core.dispatch.session import active
 from gems_core.errors import ConfigError
 from gems_core.fusion import saved
 from gems_core.fusion.captured import has_dense_results, keep_unused_values
-from gems_core.fusion.graphs import fuse_graph, has_a_run
+from gems_core.fusion.graphs import fuse_graph, has_a_run, separate_gradients
+from gems_core.fusion.updates import with_eager_updates
 from gems_core.planning.stock import unobserved
 
 
@@ -39,12 +40,19 @@ def compiled(
         saved.mark_what_stays(joint, examples)
         look_for_a_run(joint)
 
+    def after_partition(forward: GraphModule, backward: GraphModule, result_count: int) -> None:
+        saved.save_copies(forward, result_count)
+        separate_gradients(backward)
+
     def fuse(graph: GraphModule) -> GraphModule:
         look_for_a_run(graph)
         return fuse_graph(graph, operators)
 
     with unobserved():
-        passes = Passes(before_partition, saved.save_copies, fuse)
-        fused = with_autograd(module, examples, passes, has_dense_results(module))
-    chosen = fused if gains else module.forward
+        passes = Passes(before_partition, after_partition, fuse)
+        fused, updated = with_autograd(module, examples, passes, has_dense_results(module))
+    positions = {position for position in updated if position is not None}
+    chosen = (
+        with_eager_updates(fused, module, positions) if gains and positions == updated else module.forward
+    )
     return (lambda *args: chosen(*args)[:-unused]) if unused else chosen

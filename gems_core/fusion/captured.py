@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
-from gems_core.fusion.nodes import is_dense
+from gems_core._compat.aot_autograd import version_of
+from gems_core.fusion.nodes import gives_a_tuple, is_dense, is_item
 
 _MOST_ITERATIONS = 32
 _REASONS_BY_CALL = {
@@ -24,6 +24,7 @@ _REASONS_BY_CALL = {
     ),
 }
 _SWITCHES_A_MODE = re.compile("_enter_|_exit_|_set_")
+_UPDATES_UNSEEN = re.compile(".*batch_norm.*|_get_data_attr")
 
 
 def why_not_to_trace(module: GraphModule) -> str | None:
@@ -45,6 +46,15 @@ def has_dense_results(module: GraphModule) -> bool:
     return all(x.layout == torch.strided and not x.is_nested and is_dense(x) for x in results)
 
 
+def inputs_that_keep_their_version(module: GraphModule) -> Iterator[int]:
+    """The positions of running statistics, and of what is changed through ``data``, if it is changed."""
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        value = _tensor(node)
+        is_unseen = any(_UPDATES_UNSEEN.fullmatch(_name(user)) for user in node.users)
+        if is_unseen and value is not None and (value.is_inference() or not version_of(value)):
+            yield position
+
+
 def keep_unused_values(module: GraphModule) -> int:
     """Add them to the results, and say how many. Dropping one could lose an error, or shift later draws."""
     graph, output = module.graph, module.graph.output_node()
@@ -60,7 +70,7 @@ def _is_unused(node: Node) -> bool:
     if node.users or value is None or any(value is _tensor(each) for each in node.all_input_nodes):
         return False
     # One of an operator's results stands for them all.
-    siblings = list(node.all_input_nodes[0].users) if _is_item(node) else [node]
+    siblings = list(node.all_input_nodes[0].users) if is_item(node) else [node]
     return node is siblings[0] and not any(each.users for each in siblings)
 
 
@@ -78,7 +88,7 @@ def in_stages(module: GraphModule) -> GraphModule | None:
     reused, stages, stage = _reused_results(module), dict[Node, int](), 0
     for node in module.graph.nodes:
         # An operator's results stay in its stage, since no tuple can pass between two.
-        stages[node] = stages[node.all_input_nodes[0]] if _is_item(node) else stage
+        stages[node] = stages[node.all_input_nodes[0]] if is_item(node) else stage
         stage += node in reused
     return split_module(module, module, stages.__getitem__, keep_original_order=True)
 
@@ -102,15 +112,7 @@ def _has_gradient(node: Any) -> bool:
 
 
 def _may_pass_gradient(node: Node) -> bool:
-    return _has_gradient(node) or _gives_a_tuple(node)
-
-
-def _gives_a_tuple(node: Node) -> bool:
-    return isinstance(node.meta.get("example_value"), tuple | list)
-
-
-def _is_item(node: Node) -> bool:
-    return node.target is operator.getitem and _gives_a_tuple(node.all_input_nodes[0])
+    return _has_gradient(node) or gives_a_tuple(node)
 
 
 def _results(module: GraphModule) -> Any:

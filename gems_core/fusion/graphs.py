@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from gems_core.fusion import shortcuts
 from gems_core.fusion.fusible import overload_of
 from gems_core.fusion.nodes import (
+    base_of,
     fake_results,
     gives_a_tuple,
     is_fusible,
@@ -84,6 +85,21 @@ def fuse_graph(module: GraphModule, operators: Collection[str] | None = None) ->
     shortcuts.add_updates(graph, updates, value)
     shortcuts.call_methods(graph)
     return GraphModule(module, graph)
+
+
+def separate_gradients(backward: GraphModule) -> None:
+    """Copy a gradient of whose memory another is a view. Two weights would each keep it as their ``grad``."""
+    graph, output = backward.graph, backward.graph.output_node()
+    for grad in output.all_input_nodes:
+        base = base_of(grad)
+        is_shared = any(x is not grad and base_of(x) is base for x in output.all_input_nodes)
+        # The parts into which the gradient of ``cat`` is cut do not overlap.
+        if is_shared and len({str(x.numel()) for node in (grad, base) for x in fake_results(node)}) == 1:
+            with graph.inserting_before(output):
+                copy = graph.call_function(torch.ops.aten.clone.default, (grad,))
+            copy.meta["val"] = grad.meta["val"]
+            output.replace_input_with(grad, copy)
+    backward.recompile()
 
 
 def _reuse_sizes(graph: Graph) -> None:

@@ -73,11 +73,12 @@ def is_size_arithmetic(node: Node) -> bool:
 
 
 def is_item(node: Node) -> bool:
-    return node.target is operator.getitem
+    """One of an operator's results. In Dynamo's graphs, ``getitem`` also indexes tensors."""
+    return node.target is operator.getitem and gives_a_tuple(node.all_input_nodes[0])
 
 
 def gives_a_tuple(node: Node) -> bool:
-    return isinstance(node.meta["val"], tuple | list)
+    return isinstance(node.meta.get("val", node.meta.get("example_value")), tuple | list)
 
 
 def is_view(node: Node) -> bool:

@@ -22,7 +22,7 @@ def compare(calls):
     def compare(forward, use, is_fused=True):
         torch.manual_seed(0)
         plain = type("Part", (nn.Module,), {"forward": forward})()
-        plain.linear = nn.Linear(4, 4)
+        plain.linear, plain.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
         results = []
         for module in (gems.fuse(copy.deepcopy(plain)), plain):
             torch.manual_seed(1)
@@ -166,6 +166,60 @@ def test_a_buffer_is_updated_once_and_the_gradient_uses_its_former_value(compare
         return state, [each._version > 0 for each in state]
 
     compare(forward, use)
+
+
+def test_an_update_that_eager_mode_hides_from_autograd_spoils_no_earlier_call(compare):
+    def forward(self, x):
+        self.linear.weight.data.clamp_(-9, 9)
+        return self.norm(self.linear(x)).relu() * 2
+
+    def use(module):
+        unfused = module.norm(module.linear(X.clone().requires_grad_()))
+        evaluated, trained = module.eval()(X).sum(), module.train()(X)
+        (unfused * trained).sum().backward()
+        torch.autograd.grad(evaluated, module.norm.bias)
+        return list(module.buffers())
+
+    compare(forward, use)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_update_reaches_an_input_that_overlaps_only_in_a_later_call(trains, compare):
+    def forward(self, x, y):
+        x.mul_(2)
+        return (self.linear(y) * 2).sin()
+
+    def use(module):
+        whole = torch.arange(16.0).view(4, 4).requires_grad_(trains) * 1
+        with torch.set_grad_enabled(trains):
+            return module(whole[:3].clone(), whole[1:].clone()), module(whole[:3], whole[1:]), whole
+
+    compare(forward, use)
+
+
+def test_an_inference_tensor_is_updated_only_in_inference_mode(compare):
+    def use(module):
+        with torch.inference_mode():
+            x = X.clone()
+            result = module(x)
+        with torch.no_grad(), pytest.raises(RuntimeError, match="inference tensor"):
+            module(x)
+        return result
+
+    compare(lambda self, x: (x.mul_(2) + 1).sin(), use)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda y: y.view(3, 4), lambda y: torch.cat([y, y.new_ones(0, 6)]).view(3, 4)]
+)
+def test_two_weights_do_not_share_a_gradient(view, compare):
+    def use(module):
+        x, y = X.clone().requires_grad_(), torch.ones(2, 6, requires_grad=True)
+        for _ in range(2):
+            module(x, y).sum().backward()
+        return x.grad, y.grad
+
+    compare(lambda self, x, y: ((x + view(y)) * 2).sin(), use)
 
 
 def test_two_inputs_may_swap_their_values(calls):
