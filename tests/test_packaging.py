@@ -184,7 +184,6 @@ def test_the_guide_leads_from_an_unedited_scaffold_to_a_wheel(shell, work, dist)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 def test_the_guide_measures_its_kernel_on_a_gpu(shell, work, dist):
     shell('pip install --find-links "$1" gems-core && gems new acme && pip install -e gems_acme', dist)
     hardware = work / "gems_acme/src/gems_acme/hardware.py"

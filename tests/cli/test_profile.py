@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from gems_core.startup.observing import OWN_PROFILER
 
@@ -137,7 +136,6 @@ while True:
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("kind", ["eager", "slow host", "graph"])
 def test_on_a_gpu_kernels_are_linked_to_their_calls_and_replayed(kind, gems_profile, write):
     options = ("--json", "--routing=always", "--seconds=60", "--replay-seconds=20")

@@ -7,7 +7,6 @@ import torch
 
 import gems_core as gems
 
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 SOURCE = torch.arange(48.0).view(3, 16)
 ROWS = torch.tensor([1, 0, 1])
 CALLS = {
@@ -67,7 +66,7 @@ REDUCING = {
 
 @pytest.mark.filterwarnings("ignore:index_reduce", "ignore:The reduce argument")
 @pytest.mark.parametrize("name", REDUCING)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_small_call_is_served_if_stock_has_no_deterministic_kernel(backend, name, request, outcomes):
     if backend == "acme":
         request.getfixturevalue("acme")

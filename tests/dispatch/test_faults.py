@@ -21,8 +21,6 @@ from gems_core.plugin import Copy, Decline, Plan, Scatter
 from gems_core.portable.scatters import plan_sorted
 from gems_core.symbolic import Traced
 
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-
 
 def first_run(program, argument, folder, **variables):
     """What `program` prints as JSON, in a process that finds nothing compiled."""
@@ -93,7 +91,6 @@ print(json.dumps([[call.outcome for call in log.calls], told]))
 
 
 @pytest.mark.gpu
-@needs_a_gpu
 @pytest.mark.parametrize("launcher", ["triton", "gems-cuda"])
 def test_a_gpu_with_no_c_compiler_is_served_or_gives_one_warning(launcher, tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
@@ -210,7 +207,6 @@ print(json.dumps([raised, [call.outcome for call in log.calls]]))
 
 
 @pytest.mark.gpu
-@needs_a_gpu
 @pytest.mark.parametrize(
     "file", ["compiler/code_generator.py", "nvidia/compiler.py"], ids=["front-end", "back-end"]
 )

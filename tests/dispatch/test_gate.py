@@ -21,7 +21,6 @@ from gems_core.portable.moves import plan_copy
 from gems_core.tuning.samples import sampled_operators
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +41,7 @@ NEEDS_PYTHON = ("nonzero", "masked_select")
 
 
 @pytest.mark.parametrize("op", REPEATABLE)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_repeated_call_gives_the_same_result_without_python(backend, op, built, request, python_entries):
     device, count = ("cpu", 6) if backend == "acme" else ("cuda", 16)
     native = []

@@ -203,7 +203,6 @@ print(log.calls[0].outcome, torch.equal(result.cpu(), expected))
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 def test_a_gpus_first_run_launches_from_the_gate_beside_an_idle_event_loop(tmp_path):
     empty = {"GEMS_GATE": "1", "GEMS_CACHE_DIR": str(tmp_path / "cache"), "TMPDIR": str(tmp_path / "tmp")}
     done = subprocess.run(

@@ -13,7 +13,6 @@ from gems_core._compat import torch_dispatcher
 from gems_core.dispatch import overrides
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding", "ignore:Named tensors")
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 INDEX = torch.tensor([[1] * 6, [1] * 6])
 
 
@@ -143,7 +142,7 @@ def test_a_tensor_that_shares_its_storage_until_written_is_copied_only_then(eith
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="this torch has no named tensors")
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_named_tensor_gets_stocks_result(backend, built, request):
     if backend == "acme":
         request.getfixturevalue("driver")

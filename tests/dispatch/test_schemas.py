@@ -16,7 +16,6 @@ from gems_core.dispatch import overrides
 from gems_core.plugin import Copy, Decline, Operator, empty, hookimpl
 
 aten = torch.ops.aten
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 WIDE = SimpleNamespace(
     **runpy.run_path(Path(__file__).parents[1] / "plugin/wide_plugin.py", run_name="wide_plugin")
 )
@@ -63,7 +62,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_plugins_operator_is_served_and_then_stays_out_of_python(
     backend, name, declare, built, request, python_entries
 ):

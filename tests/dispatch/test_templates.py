@@ -35,7 +35,6 @@ from gems_core.symbolic.instructions import OPERATIONS, double_bits
 from gems_core.symbolic.tape import apply
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 OPERATORS = {declared.name: declared for declared in built_in() if declared.family == "indexing"}
 FORMULAS = list(dict.fromkeys(declared.name for declared in built_in() if declared.name not in OPERATORS))
 LAYOUTS = (("contiguous", (6, 16)), ("offset", (5, 7, 8)), (None, (9, 4, 3)))
@@ -159,7 +158,7 @@ def test_the_check_catches_a_plan_that_depends_on_more_than_its_sizes(acme, x):
 
 
 @pytest.mark.parametrize("op", OPERATORS)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_new_shapes_get_stocks_results_without_python(backend, op, built, request, python_entries):
     if backend == "acme":
         request.getfixturevalue("driver")
@@ -188,7 +187,7 @@ SCALARS = {
 
 
 @pytest.mark.parametrize("name", SCALARS)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_new_scalar_is_patched_in_at_launch(backend, name, built, request, x, python_entries):
     if backend == "acme":
         request.getfixturevalue("driver")

@@ -13,7 +13,6 @@ from gems_core.planning.calls import Call, is_transfer
 from gems_core.plugin import Copy, Decline, Operator
 
 aten = torch.ops.aten
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 STRICT = {"ops": "copy_,_to_copy,clone", "routing": "always", "fallback": "error", "check_indices": True}
 
 
@@ -72,7 +71,7 @@ def test_the_gate_keeps_a_transfers_route_for_every_size(driver, needs_python):
     assert entered == [True, True, False, False, False]
 
 
-@pytest.mark.parametrize("backend", [pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_values_go_to_the_device_and_back(backend, built, x, outcomes):
     with gems.use(backend, **STRICT):
         back = torch.empty_like(x).copy_(x.pin_memory().to("cuda", non_blocking=True))

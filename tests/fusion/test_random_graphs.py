@@ -1,7 +1,6 @@
 """Fused values and gradients are eager mode's, on graphs that nobody chose."""
 
 import pytest
-import torch
 
 from .random_graphs import check
 
@@ -25,7 +24,6 @@ def test_a_result_that_a_graph_takes_twice_is_computed_once():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("first", range(0, 100, 10))
 def test_on_a_gpu(first):
     calls = [call for seed in range(first, first + 10) for call in check(seed, "cuda", backend="cuda")]

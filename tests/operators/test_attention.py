@@ -15,7 +15,6 @@ from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 
 aten = torch.ops.aten
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 FLASH, EFFICIENT, CUDNN = (
     SDPBackend.FLASH_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
@@ -86,16 +85,18 @@ DECODING = Example(1, 600, group=3, dtype=torch.float16)
     ("device", "backend", "example"),
     [
         *(("cpu", FLASH, example) for example in (CAUSAL, MASKED)),
-        *(pytest.param("cuda", backend, CAUSAL, marks=on_a_gpu) for backend in (FLASH, CUDNN)),
-        *(pytest.param("cuda", backend, MASKED, marks=on_a_gpu) for backend in (EFFICIENT, CUDNN)),
-        pytest.param("cuda", EFFICIENT, Example(70, 33, is_causal=True, dtype=torch.float32), marks=on_a_gpu),
+        *(pytest.param("cuda", backend, CAUSAL, marks=pytest.mark.gpu) for backend in (FLASH, CUDNN)),
+        *(pytest.param("cuda", backend, MASKED, marks=pytest.mark.gpu) for backend in (EFFICIENT, CUDNN)),
+        pytest.param(
+            "cuda", EFFICIENT, Example(70, 33, is_causal=True, dtype=torch.float32), marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_either_pass_may_be_stocks(device, backend, example, passes):
     example.check(device, backend, **dict.fromkeys(passes, cuda_kernels(device)))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_decoding_splits_the_keys(is_masked, device):
     example, kernels = dataclasses.replace(DECODING, is_masked=is_masked), cuda_kernels(device)

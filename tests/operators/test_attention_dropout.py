@@ -21,13 +21,12 @@ from gems_core.direct.explain import chosen_plans
 from gems_core.dispatch import overrides
 from gems_core.operators.attention.dropout import BACKWARD, FORWARD
 
-on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 RATE = 0.3
 PAIR = ["attention_with_dropout", "attention_with_dropout_backward"]
 SEED = torch.tensor([5, -7], dtype=torch.int32)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "cpu":
         request.getfixturevalue("fused_on_the_cpu")
@@ -181,7 +180,7 @@ def test_no_call_is_left_to_stock(device):
     )
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_replay_of_a_graph_drops_other_weights(device):
     x, graph = heads(device).detach(), torch.cuda.CUDAGraph()
     with always(device, ops="attention random"):

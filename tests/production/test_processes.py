@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 
 HERE = Path(__file__).parent
 GEMS_RUN = ["-m", "gems_core", "run", "--backend=interpreter", "--verify", "--json"]
@@ -90,7 +89,6 @@ def test_both_ranks_of_accelerate_launch_are_served_and_reported(port, tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 def test_a_script_chooses_its_allocator_before_importing_torch_and_its_devices_after():
     program = """
 import os

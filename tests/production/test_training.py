@@ -17,10 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import gems_core as gems
 from gems_core.planning.recording import Log, listening
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-on_each_device = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])]
-)
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 VOCABULARY, WIDTH = 11, 8
 IN_EVERY_STEP = {"embedding", "native_layer_norm", "gelu_backward", "nll_loss_backward", "mm"}
@@ -125,7 +122,6 @@ def test_lora_trains_its_adapters_alone_and_merges_them(device):
 
 
 @pytest.mark.gpu
-@NO_GPU
 def test_a_whole_step_is_captured_in_a_cuda_graph_and_replayed_on_new_batches():
     def train(model, while_capturing=contextlib.nullcontext):
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, capturable=True)

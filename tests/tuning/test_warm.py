@@ -206,7 +206,6 @@ def test_a_library_goes_to_the_cache_though_the_temporary_folder_has_it(monkeypa
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs an NVIDIA GPU")
 def test_the_listed_card_is_the_device_itself():
     found = hardware.of_device(0)
     listed = [card.hardware for card in hardware.cards().values() if card.hardware.name == found.name]
@@ -216,7 +215,6 @@ def test_the_listed_card_is_the_device_itself():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs an NVIDIA GPU")
 def test_on_a_gpu_a_warmed_program_adds_nothing_to_the_caches_and_needs_no_compiler(tmp_path, calls):
     card = torch.cuda.get_device_name(0)
     if card not in [each.hardware.name for each in hardware.cards().values()]:
