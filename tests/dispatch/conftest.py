@@ -136,13 +136,18 @@ def acme(monkeypatch):
 
 
 @pytest.fixture
-def built(monkeypatch, tmp_path_factory):
+def removable(monkeypatch):
+    """Overrides are taken out at once, as they are in a program with no other thread."""
+    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
+    gems.disable()
+
+
+@pytest.fixture
+def built(removable, monkeypatch, tmp_path_factory):
     """The gate is on, with one build for all workers of a run."""
     run = tmp_path_factory.getbasetemp()
     monkeypatch.setenv("GEMS_CACHE_DIR", str(run.parent if run.name.startswith("popen") else run))
     monkeypatch.setenv("GEMS_GATE", "1")
-    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
-    gems.disable()
 
 
 @pytest.fixture
@@ -155,6 +160,14 @@ def driver(acme, built, monkeypatch):
     monkeypatch.setattr(triton_compile, "compile_offline", libcuda.compile)
     monkeypatch.setattr(triton_compile, "fill_disk_cache", lambda *_: None)
     return libcuda
+
+
+@pytest.fixture(params=["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, built):
+    """One whose kernels the gate launches."""
+    if request.param == "acme":
+        request.getfixturevalue("driver")
+    return request.param
 
 
 @pytest.fixture(params=["with the gate", "without it"])

@@ -1,7 +1,5 @@
 """An elementwise problem may write the very tensor that it reads, and no other overlap."""
 
-import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,20 +7,17 @@ import torch
 
 import gems_core as gems
 from gems_core.backends import discovery
-from gems_core.dispatch import overrides
-from gems_core.plugin import Operator, hookimpl
+from gems_core.plugin import hookimpl
 
-WIDE = SimpleNamespace(
-    **runpy.run_path(Path(__file__).parents[1] / "plugin/wide_plugin.py", run_name="wide_plugin")
-)
+from .declarations import WIDE, declared
+
 library = torch.library.Library("gems_alias", "FRAGMENT")
 library.define("add_to(Tensor(a!) base, Tensor other) -> ()")
 library.impl("add_to", lambda base, other: (base.add_(other), None)[1], "CPU")
 
 
 @pytest.fixture(autouse=True)
-def wide(acme, monkeypatch):
-    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
+def wide(acme, removable):
     discovery.plugins().add(WIDE, "wide", "gems-wide", "1")
 
 
@@ -69,11 +64,10 @@ def test_a_problem_that_does_not_say_so_has_no_alias(monkeypatch, x, outcomes):
 
 
 def test_a_call_that_returns_nothing_is_verified_on_the_tensor_that_it_writes(x, log):
-    add_to = Operator(
-        function=torch.ops.gems_alias.add_to.default,
-        problem=WIDE.Add,
-        lower=lambda base, other: WIDE.lower_add_(base, other, alpha=1),
-        samples=lambda *_: [],
+    add_to = declared(
+        torch.ops.gems_alias.add_to.default,
+        lambda base, other: WIDE.lower_add_(base, other, alpha=1),
+        WIDE.Add,
     )
     plugin = SimpleNamespace(GEMS_API=">=1,<2", gems_operators=hookimpl(lambda: [add_to]))
     discovery.plugins().add(plugin, "alias", "gems-alias", "1")

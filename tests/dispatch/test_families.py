@@ -18,11 +18,10 @@ from gems_core.tuning import runner
 
 
 @pytest.fixture
-def thresholds(acme, monkeypatch):
+def thresholds(acme, removable, monkeypatch):
     """Moves flip and roll to the family layout, and gives a function that sets the backend's thresholds."""
     installed = plugins()
     family_of = installed.family_of
-    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
     monkeypatch.setattr(
         installed, "family_of", lambda name: "layout" if name in ("flip", "roll") else family_of(name)
     )

@@ -41,12 +41,9 @@ NEEDS_PYTHON = ("nonzero", "masked_select")
 
 
 @pytest.mark.parametrize("op", REPEATABLE)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_repeated_call_gives_the_same_result_without_python(backend, op, built, request, python_entries):
+def test_a_repeated_call_gives_the_same_result_without_python(backend, op, python_entries):
     device, count = ("cpu", 6) if backend == "acme" else ("cuda", 16)
     native = []
-    if backend == "acme":
-        request.getfixturevalue("driver")
     calls = sample_calls(op, count)
     with gems.use(backend, routing="always", ops=op):
         for name, call in calls:

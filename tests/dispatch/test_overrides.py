@@ -12,14 +12,11 @@ import gems_core as gems
 from gems_core._compat import torch_dispatcher
 from gems_core.dispatch import overrides
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding", "ignore:Named tensors")
+pytestmark = [
+    pytest.mark.usefixtures("removable"),
+    pytest.mark.filterwarnings("ignore:(?s).*Overriding", "ignore:Named tensors"),
+]
 INDEX = torch.tensor([[1] * 6, [1] * 6])
-
-
-@pytest.fixture(autouse=True)
-def removable(monkeypatch):
-    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
-    gems.disable()
 
 
 def override(library, seen):
@@ -142,10 +139,7 @@ def test_a_tensor_that_shares_its_storage_until_written_is_copied_only_then(eith
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="this torch has no named tensors")
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_named_tensor_gets_stocks_result(backend, built, request):
-    if backend == "acme":
-        request.getfixturevalue("driver")
+def test_a_named_tensor_gets_stocks_result(backend):
     x = torch.ones(2**12, 2**12 if backend == "cuda" else 4, device="cuda" if backend == "cuda" else "cpu")
     with gems.use(backend), gems.record():
         result = x.refine_names("a", "b").masked_fill(x > 0, 2)

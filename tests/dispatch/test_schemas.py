@@ -1,7 +1,5 @@
 """One declaration takes any schema, through Python's runner and through the gate."""
 
-import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,18 +11,16 @@ from gems_core.conformance.catalog import Selection, select
 from gems_core.conformance.runner import run_here
 from gems_core.conformance.subject import Subject
 from gems_core.dispatch import overrides
-from gems_core.plugin import Copy, Decline, Operator, empty, hookimpl
+from gems_core.plugin import empty, hookimpl
+
+from .declarations import WIDE, declared
 
 aten = torch.ops.aten
-WIDE = SimpleNamespace(
-    **runpy.run_path(Path(__file__).parents[1] / "plugin/wide_plugin.py", run_name="wide_plugin")
-)
 
 
 @pytest.fixture
-def declare(acme, monkeypatch):
+def declare(acme, removable):
     """Installs a plugin, or one that has just these operators."""
-    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
 
     def install(*operators, plugin=None):
         plugin = plugin or SimpleNamespace(GEMS_API=">=1,<2", gems_operators=hookimpl(lambda: operators))
@@ -62,12 +58,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_plugins_operator_is_served_and_then_stays_out_of_python(
-    backend, name, declare, built, request, python_entries
-):
-    if backend == "acme":
-        request.getfixturevalue("driver")
+def test_a_plugins_operator_is_served_and_then_stays_out_of_python(backend, name, declare, python_entries):
     declare(plugin=WIDE)
     call, device, op = CALLS[name], "cpu" if backend == "acme" else "cuda", name.split()[0]
     expected = [call("cpu", n) for n in range(3, 9)]
@@ -116,12 +107,6 @@ def test_it_has_a_direct_call_and_can_be_prepared_and_explained(declare, x, log)
     ]
 
 
-def declining(function):
-    return Operator(
-        function=function, problem=Copy, lower=lambda *a, **k: Decline("no"), samples=lambda *_: []
-    )
-
-
 NUMBERS = (0.1, 3, 2**40 + 1, -1e300, True, 2.5j)
 
 
@@ -142,14 +127,14 @@ def test_a_declined_call_passes_its_python_numbers_on_unchanged(
         (tensor, number, swapped) for tensor in tensors for number in NUMBERS for swapped in (False, True)
     ]
     expected = [outcome(*call) for call in calls]
-    declare(declining(getattr(aten, name).Tensor), declining(getattr(aten, name).Scalar))
+    declare(declared(getattr(aten, name).Tensor), declared(getattr(aten, name).Scalar))
     with gems.use("acme"):
         assert [outcome(*call) for call in calls] == expected
     assert (name, "cannot") in outcomes()
 
 
 def test_two_overloads_of_one_operator_have_a_declaration_each(declare, x, log):
-    declare(declining(aten.sum.default), declining(aten.sum.dim_IntList))
+    declare(declared(aten.sum.default), declared(aten.sum.dim_IntList))
     with gems.use("acme"):
         assert (aten.sum.default(x).item(), x.sum(1)[0].item()) == (276, 15)
     assert [(call.op, call.overload) for call in log.calls] == [("sum", "sum"), ("sum", "sum.dim_IntList")]
@@ -165,7 +150,7 @@ def test_a_plugins_operators_pass_the_kit(op, declare):
 
 
 def test_the_gate_declines_a_wrapped_number_by_itself(declare, driver, needs_python):
-    declare(declining(aten.mul.Tensor))
+    declare(declared(aten.mul.Tensor))
     half = torch.ones(2, dtype=torch.float16)
     with gems.use("acme"):
         assert [needs_python(half.mul, n + 0.5) for n in range(4)] == [True, True, False, False]
@@ -181,7 +166,7 @@ def test_gems_own_use_of_torch_never_comes_back_to_it(simulate, declare, x, outc
         aten.full.default,
         aten.copy_.default,
     )
-    declare(*map(declining, own))
+    declare(*map(declared, own))
     base, index = x.bfloat16(), torch.tensor([1, 1, 0, 3])
     expected = base.index_put((index,), base, accumulate=True).index_add(0, index, base, alpha=2)
     with gems.use("acme", fallback="error", simulate=simulate, verify=True):
@@ -196,7 +181,7 @@ def test_gems_own_use_of_torch_never_comes_back_to_it(simulate, declare, x, outc
     ids=["an input", "nothing", "a view"],
 )
 def test_a_lowering_that_returns_what_the_schema_does_not_is_at_fault(lower, declare, x):
-    declare(Operator(function=aten.tril.default, problem=Copy, lower=lower, samples=lambda *_: []))
+    declare(declared(aten.tril.default, lower))
     with gems.use("acme"), pytest.raises(gems.BackendError, match="the lowering of tril returned"):
         x.tril()
 
@@ -213,7 +198,7 @@ def bare_operator():
 
 def test_with_no_stock_kernel_even_a_small_call_is_served(bare_operator, declare, either_runner, acme, x):
     acme.backend.stock_wins_below["join"] = 2**20
-    declare(Operator(function=bare_operator, problem=Copy, lower=WIDE.lower_cat, samples=lambda *_: []))
+    declare(declared(bare_operator, WIDE.lower_cat))
     with gems.use("acme"):
         for _ in range(2):
             assert torch.equal(bare_operator([x, x], 1), torch.cat([x, x], 1))

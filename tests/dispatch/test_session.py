@@ -21,9 +21,7 @@ def dispatch_tables():
     return [torch._C._dispatch_dump_table(name) for name in plugins().overloads]
 
 
-def test_disable_restores_the_dispatcher(x, outcomes, monkeypatch):
-    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
-    gems.disable()
+def test_disable_restores_the_dispatcher(x, outcomes, removable):
     before = dispatch_tables()
     for _ in range(2):
         gems.enable("interpreter")

@@ -158,10 +158,7 @@ def test_the_check_catches_a_plan_that_depends_on_more_than_its_sizes(acme, x):
 
 
 @pytest.mark.parametrize("op", OPERATORS)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_new_shapes_get_stocks_results_without_python(backend, op, built, request, python_entries):
-    if backend == "acme":
-        request.getfixturevalue("driver")
+def test_new_shapes_get_stocks_results_without_python(backend, op, python_entries):
     device, function, native = "cpu" if backend == "acme" else "cuda", getattr(torch.ops.aten, op), 0
     with gems.use(backend, routing="always", ops=op, check_indices=False):
         for rows in range(21, 41 if backend == "acme" else 61, 2):
@@ -187,10 +184,7 @@ SCALARS = {
 
 
 @pytest.mark.parametrize("name", SCALARS)
-@pytest.mark.parametrize("backend", ["acme", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_new_scalar_is_patched_in_at_launch(backend, name, built, request, x, python_entries):
-    if backend == "acme":
-        request.getfixturevalue("driver")
+def test_a_new_scalar_is_patched_in_at_launch(backend, name, x, python_entries):
     call, on_device = SCALARS[name], x.to("cpu" if backend == "acme" else "cuda")
     expected = [call(x, n) for n in range(2, 8)]
     with gems.use(backend, routing="always", check_indices=False):

@@ -7,25 +7,21 @@ import torch
 
 import gems_core as gems
 from gems_core.backends import discovery
-from gems_core.dispatch import overrides
 from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Call, is_transfer
-from gems_core.plugin import Copy, Decline, Operator
+
+from .declarations import declared
 
 aten = torch.ops.aten
 STRICT = {"ops": "copy_,_to_copy,clone", "routing": "always", "fallback": "error", "check_indices": True}
 
 
 def declining(function):
-    lower, samples = (lambda *args, **kwargs: Decline("no")), (lambda *_: [])
-    return Overload(
-        Operator(function=function, problem=Copy, lower=lower, samples=samples, transfers=True), function
-    )
+    return Overload(declared(function, transfers=True), function)
 
 
 @pytest.fixture(autouse=True)
-def copies(acme, monkeypatch):
-    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
+def copies(acme, removable, monkeypatch):
     for overload in map(declining, (aten.copy_.default, aten._to_copy.default, aten.clone.default)):
         monkeypatch.setitem(discovery.plugins().overloads, overload.qualified_name, overload)
         monkeypatch.setitem(discovery.plugins().operators, overload.name, [overload.operator])
@@ -71,9 +67,9 @@ def test_the_gate_keeps_a_transfers_route_for_every_size(driver, needs_python):
     assert entered == [True, True, False, False, False]
 
 
-@pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_values_go_to_the_device_and_back(backend, built, x, outcomes):
-    with gems.use(backend, **STRICT):
+@pytest.mark.gpu
+def test_values_go_to_the_device_and_back(built, x, outcomes):
+    with gems.use("cuda", **STRICT):
         back = torch.empty_like(x).copy_(x.pin_memory().to("cuda", non_blocking=True))
         assert torch.equal(back.cuda().cpu(), x)
     assert outcomes() == []

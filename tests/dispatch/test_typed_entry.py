@@ -1,7 +1,5 @@
 """The gate's typed entry, built for an overload of each C++ signature that is out of the ordinary."""
 
-import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,12 +10,11 @@ from gems_core._compat import torch_dispatcher
 from gems_core.backends import discovery
 from gems_core.dispatch import gate
 from gems_core.operators.registry import Overload
-from gems_core.plugin import Copy, Decline, Operator, output, solve
+from gems_core.plugin import Copy, output, solve
+
+from .declarations import WIDE, declared, decline
 
 aten = torch.ops.aten
-WIDE = SimpleNamespace(
-    **runpy.run_path(Path(__file__).parents[1] / "plugin/wide_plugin.py", run_name="wide_plugin")
-)
 library = torch.library.Library("gems_typed", "FRAGMENT")
 library.define("not_in_the_headers(Tensor x) -> Tensor")
 
@@ -89,7 +86,7 @@ def take(acme, driver, monkeypatch):
     acme.kernels += WIDE.gems_kernels("acme")
 
     def declare(function, lower):
-        operator = Operator(function=function, problem=Copy, lower=lower, samples=lambda *_: [])
+        operator = declared(function, lower)
         overload = Overload(operator, function)
         monkeypatch.setitem(discovery.plugins().overloads, overload.qualified_name, overload)
         monkeypatch.setitem(discovery.plugins().operators, operator.name, [operator])
@@ -108,7 +105,7 @@ def test_a_declined_call_gives_stocks_result_and_then_stays_out_of_python(functi
         return DECLINED[function]()
 
     expected = call()
-    take(function, lambda *args, **kwargs: Decline("no"))
+    take(function, decline)
     with python_entries() as entries:
         results = [call()]
         first = len(entries)

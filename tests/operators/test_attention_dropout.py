@@ -65,6 +65,10 @@ def heads(device, length=9, count=2, depth=16, dtype=torch.bfloat16, batch=2):
     return torch.randn(batch, length, count, depth).to(device, dtype).transpose(1, 2).requires_grad_()
 
 
+def attend(x):
+    return scaled_dot_product_attention(x, x, x, None, RATE)
+
+
 def kept_weights(device, batch, count, queries, keys):
     """Under the generator's present state. Equal scores and an identity for the values show the mask."""
     side = keys + -keys % 8
@@ -155,9 +159,6 @@ def test_weights_are_dropped_independently_at_the_rate(device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_seeded_step_repeats_under_checkpointing(reentrant, device):
-    def attend(x):
-        return scaled_dot_product_attention(x, x, x, dropout_p=RATE)
-
     def gradient(function):
         torch.manual_seed(0)
         function(x := heads(device)).sum().backward()
@@ -184,9 +185,9 @@ def test_no_call_is_left_to_stock(device):
 def test_each_replay_of_a_graph_drops_other_weights(device):
     x, graph = heads(device).detach(), torch.cuda.CUDAGraph()
     with always(device, ops="attention random"):
-        scaled_dot_product_attention(x, x, x, dropout_p=RATE)
+        attend(x)
         with gems.record() as log, torch.cuda.graph(graph):
-            out = scaled_dot_product_attention(x, x, x, dropout_p=RATE)
+            out = attend(x)
     graph.replay()
     first = out.clone()
     graph.replay()
@@ -196,9 +197,7 @@ def test_each_replay_of_a_graph_drops_other_weights(device):
 def test_derivatives_that_no_fused_attention_has_are_errors(device):
     x = heads(device)
     with always(device):
-        (grad,) = torch.autograd.grad(
-            scaled_dot_product_attention(x, x, x, None, RATE).sum(), x, create_graph=True
-        )
+        (grad,) = torch.autograd.grad(attend(x).sum(), x, create_graph=True)
         with pytest.raises(NotImplementedError, match="no second derivative"):
             grad.sum().backward()
         with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
@@ -207,20 +206,16 @@ def test_derivatives_that_no_fused_attention_has_are_errors(device):
 
 def _under_math(x):
     with sdpa_kernel(SDPBackend.MATH):
-        return scaled_dot_product_attention(x, x, x, None, RATE)
-
-
-def _attend(x):
-    return scaled_dot_product_attention(x, x, x, None, RATE)
+        return attend(x)
 
 
 PASSED_THROUGH = {
     "math": _under_math,
-    "three axes": lambda x: _attend(x[0]),
+    "three axes": lambda x: attend(x[0]),
     "a rate of one": lambda x: scaled_dot_product_attention(x, x, x, None, 1.0),
-    "vmap": lambda x: torch.vmap(_attend, randomness="different")(x[None]),
-    "a trace": lambda x: make_fx(_attend)(x)(x),
-    "compiled": lambda x: torch.compile(_attend, backend="aot_eager", fullgraph=True)(x),
+    "vmap": lambda x: torch.vmap(attend, randomness="different")(x[None]),
+    "a trace": lambda x: make_fx(attend)(x)(x),
+    "compiled": lambda x: torch.compile(attend, backend="aot_eager", fullgraph=True)(x),
 }
 
 
@@ -237,7 +232,7 @@ def test_any_other_call_is_stocks(name, fused_on_the_cpu):
 
 def test_an_exported_program_has_atens_operator(fused_on_the_cpu):
     class Model(torch.nn.Module):
-        forward = staticmethod(_attend)
+        forward = staticmethod(attend)
 
     with always("cpu"):
         graph = torch.export.export(Model(), (heads("cpu"),)).run_decompositions({}).graph
@@ -265,9 +260,9 @@ def test_a_chip_without_philox_leaves_the_call_and_the_generator_to_stock(fused_
     with gems.use("ascend", simulate=True, ops="attention"):
         assert "not Philox's" in str(gems.explain(FORWARD, x, x, x, None, SEED, RATE, False, None))
         torch.manual_seed(0)
-        ours = _attend(x)
+        ours = attend(x)
     torch.manual_seed(0)
-    assert torch.equal(ours, _attend(x))
+    assert torch.equal(ours, attend(x))
 
 
 def test_only_always_has_a_kernel_above_autograd(monkeypatch, fused_on_the_cpu):
@@ -284,7 +279,7 @@ def test_only_always_has_a_kernel_above_autograd(monkeypatch, fused_on_the_cpu):
     with monkeypatch.context() as patch, always("cpu"):
         patch.setattr(overrides, "_other_threads_busy", lambda: True)
         with always("cpu", routing="fastest"):
-            assert kernels() == 1 and "_Attention" not in _attend(heads("cpu")).grad_fn.name()
+            assert kernels() == 1 and "_Attention" not in attend(heads("cpu")).grad_fn.name()
 
 
 def test_a_programs_own_kernel_stays_in_force(monkeypatch, fused_on_the_cpu):
@@ -293,7 +288,7 @@ def test_a_programs_own_kernel_stays_in_force(monkeypatch, fused_on_the_cpu):
     with torch.library._scoped_library("aten", "IMPL") as theirs:
         theirs.impl("scaled_dot_product_attention", lambda query, *_: query * 2, "AutogradCPU")
         with always("cpu"):
-            assert torch.equal(_attend(x := heads("cpu")), x * 2)
+            assert torch.equal(attend(x := heads("cpu")), x * 2)
 
 
 @pytest.mark.parametrize("rank", [2, 3, None], ids=["one query at a time", "no tl.dot", "split keys"])
