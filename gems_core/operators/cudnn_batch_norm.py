@@ -44,6 +44,7 @@ def _result_strides(source: Operand, eps: float, *vectors: Operand | None) -> Sh
 def _draw(d: Draw) -> Arguments:
     x = draw_channels(d, 3)
     x = x.flatten(4) if x.dim() > 5 else x
+    x = x.transpose(0, -1) if len(x) > _MOST_SAMPLES else x
     parameters = [draw_parameter(d, x.shape[1:2], ex.opmath(d.dtype)).contiguous() for _ in range(4)]
     running = (None, None) if d.differentiable else parameters[2:]
     return (x.contiguous(), *parameters[:2], *running, d.differentiable or not d.chance(0.3), 0.1, 1e-5), {}
