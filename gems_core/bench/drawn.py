@@ -52,6 +52,9 @@ def bench_call(call: Call) -> BenchCall:
 
 
 def _run(call: Call, *tensors: Tensor) -> Any:
-    given = with_tensors(call, tensors)
-    result = call.overload.function(*given.args, **given.kwargs)
+    given, pairs = with_tensors(call, tensors), zip(tensors_of(call.args, call.kwargs), tensors, strict=True)
+    # The judge widens the operands, and an argument that names their dtype must follow.
+    dtypes = {old.dtype: new.dtype for old, new in pairs}
+    args, kwargs = map_tensors(lambda x: dtypes.get(x, x), given.args, given.kwargs, kind=torch.dtype)
+    result = call.overload.function(*args, **kwargs)
     return tensors[0] if result is None else result  # A foreach call in place returns nothing.

@@ -57,10 +57,9 @@ class Oracle:
 
         The allocator would otherwise hand a kernel that writes nothing an earlier right answer.
         """
-        self._reset()
-        _spoilt = [
-            torch.full((x.nbytes,), POISON, dtype=torch.uint8, device=x.device) for x in self._stock.values()
-        ]
+        with unobserved():
+            self._reset()
+            _spoilt = [x.new_full((x.nbytes,), POISON, dtype=torch.uint8) for x in self._stock.values()]
 
     def check(self, returned: object, *, strict: bool = True) -> None:
         """Raise `WrongResult` unless the result is right.

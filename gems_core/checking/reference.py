@@ -101,8 +101,8 @@ def lowering_of(call: Call) -> Lowering | None:
 
 
 def lowering_or_reason(call: Call) -> Lowering | str:
-    tensors = tensors_of(call.args, call.kwargs)
-    call.read(tensors[0].device.type if tensors else "cpu")
+    # A 0-d tensor on the host may come before those on the device.
+    call.read(next((x.device.type for x in tensors_of(call.args, call.kwargs) if not x.is_cpu), "cpu"))
     try:
         return lower_for(_ANY_CHIP, call.signature, described(call)).lowering
     except Unsupported as reason:

@@ -33,7 +33,10 @@ _ARITHMETIC = (Map, Reduce, Matmul, Attention, AttentionBackward)
 _STOCK_RUNS = 12
 # How the CPU words an index value out of range, as opposed to a bad dimension or shape.
 OUT_OF_RANGE = re.compile(r"(index|Target) -?\d+ is out of bounds|index out of range|out of DATA bounds")
-_NO_DISTRIBUTION = re.compile(r"probability tensor contains|invalid multinomial distribution")
+# The CPU's errors for values, other than indices, on which a device's kernel asserts.
+_ASSERTED_ON_A_DEVICE = re.compile(
+    "probability tensor contains|invalid multinomial distribution|allocated size does not match required size"
+)
 
 
 def judge(check: Check, subject: Subject) -> Result:
@@ -55,8 +58,8 @@ def judge(check: Check, subject: Subject) -> Result:
     out_of_range |= check.out_of_range and on_cpu.error is None
     if out_of_range and subject.on_device and not check.out_of_range:
         return Result.of(check, "skipped", "an index out of range would end the device's context")
-    if subject.on_device and _NO_DISTRIBUTION.search(error_text(on_cpu.error)):
-        return Result.of(check, "skipped", "invalid probabilities would end the device's context")
+    if subject.on_device and _ASSERTED_ON_A_DEVICE.search(error_text(on_cpu.error)):
+        return Result.of(check, "skipped", "invalid values would end the device's context")
 
     # A second run takes the cached plan, and costs little on a device.
     runs = max(check.runs, 2 if subject.on_device or call.seeded else 1)

@@ -177,7 +177,8 @@ class Moments(Combiner):
     def merge(self, first: Values, second: Values) -> Values:
         (mean, squares, count), (other_mean, other_squares, other_count) = first, second
         distance, total = other_mean - mean, count + other_count
-        step = distance * (other_count * ex.fast_reciprocal(ex.maximum(total, 1)))
+        # A count times its reciprocal need not be 1, and would move a mean that joins an empty term.
+        step = distance * ex.where(count > 0, other_count * ex.fast_reciprocal(ex.maximum(total, 1)), 1)
         squares = squares if is_constant(other_squares, 0) else squares + other_squares
         return mean + step, ex.fma(step, distance * count, squares), total
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-compiled_kernels: set[str] = set()
+compiled_kernels: set[object] = set()
 
 
 class CompileFailure(Exception):

@@ -52,6 +52,7 @@ def loader(
             _loaded.setdefault(key, kernel)
         if isinstance(kernel := _loaded[key], str):
             raise CompileFailure(kernel)
+        compiled_kernels.add(launch.variant)
         return kernel
 
     return load
@@ -86,8 +87,7 @@ def _load(launch: ResolvedLaunch, driver: Driver | None, target: CompileTarget |
         kernel = driver.load(compiled, launch.options, index)
     if kernel is None:
         grid = map_traced(value_of, launch.launch.grid)
-        compiled, kernel = triton_compile.compile_on_device(launch.kernel, grid, launch.args, launch.options)
-    compiled_kernels.add(compiled.hash)
+        _, kernel = triton_compile.compile_on_device(launch.kernel, grid, launch.args, launch.options)
     return kernel
 
 

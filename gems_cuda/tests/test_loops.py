@@ -112,6 +112,17 @@ def test_on_the_gpu(name, dtype):
     check(name, dtype, "cuda", 16 * torch.cuda.get_device_properties(0).multi_processor_count + 1)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_equal_values_keep_their_mean_when_their_parts_are_joined(device):
+    values = torch.tensor([0.9453125, -0.734375, 1000.1], device=device)
+    with gems.use("cuda", ops="var_mean", routing="always", simulate=device == "cpu"), gems.record() as log:
+        found = [torch.var_mean(x.expand(n), 0) for x in values for n in (1168, 1680, 1776)]
+    assert {call.outcome for call in log.calls} == {"served"}
+    assert [(float(var), float(mean)) for var, mean in found] == [
+        (0, x) for x in values.tolist() for _ in range(3)
+    ]
+
+
 def group_norm(n, backward):
     x, weight, saved, sizes = torch.empty(16, 320, n), torch.empty(320), torch.empty(16, 32), (16, 320, n, 32)
     if backward:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -92,7 +93,7 @@ def test_each_operator_is_captured_and_replayed(op, log):
 
 
 def test_a_new_shape_is_planned_during_capture_with_the_checks_suspended(log):
-    with gems.use("cuda", routing="always", verify=True, check_indices=True):
+    with gems.use("cuda", routing="always", ops="indexing", verify=True, check_indices=True):
         CALLS["gather"](*operands())
         assert replays_on_new_values(CALLS["gather"], count=640)
     assert [call.verified for call in log.calls] == [True, False]
@@ -271,7 +272,7 @@ def test_check_indices_raises_and_the_context_lives_on(op, routing):
 
 def test_verification_accepts_races_and_sums_in_any_order(log):
     x, order, rows = operands()
-    with gems.use("cuda", routing="always", verify=True):
+    with gems.use("cuda", routing="always", ops="indexing", verify=True):
         for call in CALLS.values():
             call(x / 7, order, rows)
         x.index_copy(0, rows, -x)
@@ -287,7 +288,7 @@ def in_python(monkeypatch):
     monkeypatch.setattr(overrides, "_other_threads_busy", lambda: False)
     gems.disable()
     assert unavailable_reason(resolve("cuda")) is None
-    with gems.use("cuda", routing="always"):
+    with gems.use("cuda", routing="always", ops="indexing"):
         yield launched
 
 
@@ -357,7 +358,7 @@ torch.cuda.synchronize()
 """
     done = gems_run(script, tmp_path)
     assert done.returncode != 0 and "device-side assert" in done.stderr
-    assert "1 calls served" in done.stderr
+    assert re.search(r"gather +1 +served", done.stderr)
 
 
 def test_a_script_may_still_fork_workers_that_use_the_gpu(tmp_path):

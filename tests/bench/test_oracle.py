@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from gems_core.bench import calls
+from gems_core.bench.drawn import bench_call
 from gems_core.bench.oracle import Oracle, WrongResult, check_step
 from gems_core.bench.workloads import seeded
+from gems_core.direct.intercept import capture
 
 
 def graph(how, dtype):
@@ -37,6 +41,19 @@ def test_saturating_like_stock_is_allowed_only_when_not_strict():
     for value, strict in [(4, True), (40, False), (torch.nan, False)]:
         with pytest.raises(WrongResult, match="float64"):
             oracle.check(source.new_tensor([value]), strict=strict)
+
+
+def test_a_gradient_that_names_its_dtype_is_held_to_float64_and_not_to_stocks_rounding():
+    function, grad = torch.ops.aten._softmax_backward_data.default, torch.randn(64, 4)
+    y, seen = grad.flip(0).softmax(0), []
+    call = capture(function, (grad, y, 0, torch.float32), {})
+    call.overload = SimpleNamespace(
+        function=lambda *args: seen.append(args[3]) or function(*args),
+        schema=call.overload.schema,
+        is_random=False,
+    )
+    bench_call(call).fn(grad.double(), y.double())
+    assert seen == [torch.float32, torch.float64]
 
 
 def test_an_in_place_call_that_does_nothing_is_wrong():

@@ -11,7 +11,7 @@ import torch
 import gems_core as gems
 from gems_core._compat import torch_dispatcher
 from gems_core.backends.discovery import plugins
-from gems_core.conformance.drawing import is_random
+from gems_core.conformance.drawing import is_random, stock_takes
 from gems_core.conformance.observe import conditions, copy_operands
 from gems_core.conformance.suites.sweeps import sweep_checks
 from gems_core.planning import stock
@@ -31,7 +31,7 @@ def with_asserts(acme):
 
 def sample_calls(op, count):
     """Calls from all over the kit's sweeps of forms, layouts and dtypes."""
-    checks = list(sweep_checks(op, on_device=False))
+    checks = [check for check in sweep_checks(op, on_device=False) if stock_takes(op, check.dtype)]
     return [(check.id, check.build()) for check in random.Random(0).sample(checks, min(count, len(checks)))]
 
 

@@ -62,7 +62,7 @@ def test_a_plugins_operator_is_served_and_then_stays_out_of_python(backend, name
     declare(plugin=WIDE)
     call, device, op = CALLS[name], "cpu" if backend == "acme" else "cuda", name.split()[0]
     expected = [call("cpu", n) for n in range(3, 9)]
-    with gems.use(backend, ops=op, fallback="error"):
+    with gems.use(backend, ops=op, routing="always", fallback="error"):
         with gems.record() as log:
             results = [call(device, n) for n in (3, 4)]
         results.append(call(device, 5))

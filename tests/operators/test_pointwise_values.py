@@ -171,7 +171,8 @@ def test_gcd_finishes_on_the_pairs_that_take_the_most_steps(device, dtype):
     with serving(device, "gcd"), gems.record() as log:
         result = torch.gcd(x[:, None], x)
     assert [call.outcome for call in log.calls] == ["served"]
-    assert torch.equal(result, torch.gcd(x[:, None], x))
+    # CUDA's C++ leaves the size of the least int32 undefined.
+    assert torch.equal(result.cpu(), torch.gcd(x.cpu()[:, None], x.cpu()))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -106,3 +106,14 @@ def test_fastest_leaves_these_forms_to_stock_until_their_family_is_measured():
         )
     assert several.reason == masked.reason == NOT_MEASURED
     assert one.backend == "rocm"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_embeddings_gradient_is_scaled_by_frequency_before_its_sum_could_overflow(dtype):
+    grad = torch.tensor([[2.0**127], [2.0**127], [3.0], [2.0**127], [2.0**127]], dtype=dtype, device=DEVICE)
+    with gems.use(**BACKEND, ops="selection"), gems.record() as log:
+        result = aten.embedding_dense_backward(
+            grad, torch.tensor([2, 2, 0, 2, 2], device=DEVICE), 4, -1, True
+        )
+    assert result.flatten().tolist() == [3, 0, 2.0**127, 0]
+    assert [call.outcome for call in log.calls] == ["served"]

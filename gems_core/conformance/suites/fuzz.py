@@ -52,7 +52,7 @@ def _layout(op: str, number: int) -> int:
 
 def _checks_its_arguments(op: str) -> bool:
     """ATen's inner operators trust their callers, and read past the end of an operand that is too short."""
-    return not re.search("_backward|native_|^_fused|batch_norm", op)
+    return not re.search("_backward|native_|^_fused|^_scaled_dot|batch_norm", op)
 
 
 def _build(name: str, plan_seed: str, dtype: torch.dtype, invalid: bool, on_device: bool) -> CheckCall:

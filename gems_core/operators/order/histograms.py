@@ -58,7 +58,9 @@ def _count(out: Operand, bins: Operand) -> Operand:
 
 def _draw_histc(d: Draw) -> Arguments:
     values = (d.integers(0, 400, d.shape) / 4).to(d.dtype)
-    return (d.lay_out(values), d.plan.choice((128, 7, 1)), *d.plan.choice(((0, 127), (3, 70), (0, 0)))), {}
+    # Past 2**24 values in one bin, stock's float counts are inexact.
+    bins = d.plan.choice((128, 7) if d.typical else (128, 7, 1))
+    return (d.lay_out(values), bins, *d.plan.choice(((0, 127), (3, 70), (0, 0)))), {}
 
 
 @_declare(with_forms(aten.histc.default), draw=_draw_histc)

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from gems_core import expression as ex
 from gems_core.operators.indexing import gather_along
-from gems_core.operators.moves import fill
+from gems_core.operators.moves import assign, fill
 from gems_core.operators.registry import INEXACT, operator
 from gems_core.operators.updates import Update, apply_update, flattened, spread
-from gems_core.plugin import Draw, Gather, Operand, Scatter, declare_index, output, require
+from gems_core.plugin import Draw, Gather, MapBuilder, Operand, Scatter, declare_index, empty, output, require
 from gems_core.plugin.operators import Arguments
 from gems_core.plugin.promotion import FLOATS
 from gems_core.problems.layout import Axis
@@ -74,8 +75,29 @@ def embedding_dense_backward(
     if not gradient.elements:
         return out
     gradient, tokens = flattened(gradient, 0, tokens.rank), flattened(tokens, 0, tokens.rank)
-    update = Update("mean" if scale_grad_by_freq else "sum", include_self=False, repeats=True, zeroed=True)
-    apply_update(out, 0, spread(tokens, gradient.shape, 0), gradient, update)
+    totals = out
+    if scale_grad_by_freq:
+        gradient = _over_frequency(gradient, tokens, rows)
+        totals = out if out.dtype == gradient.dtype else fill(empty(out.shape, gradient.dtype), 0)
+    update = Update("sum", include_self=False, repeats=True, zeroed=True)
+    apply_update(totals, 0, spread(tokens, gradient.shape, 0), gradient, update)
+    if totals is not out:
+        assign(out, totals)
     if 0 <= padding_idx < rows:
         fill(out.narrow(0, padding_idx, 1), 0)
     return out
+
+
+def _over_frequency(gradient: Operand, tokens: Operand, rows: int) -> Operand:
+    """Each row is scaled before the sum, as in stock, since the sum of the unscaled ones could overflow."""
+    counts, one = fill(empty((rows,), torch.int64), 0), fill(empty((), torch.int64), 1)
+    apply_update(counts, 0, tokens, one.broadcast_to(tokens.shape), Update("sum"))
+    loop = MapBuilder(gradient.shape)
+    token, value = (
+        ex.cast(loop.read(spread(tokens, gradient.shape, 0)), torch.int64),
+        ex.widen(loop.read(gradient)),
+    )
+    count = loop.load(counts, token, (token >= 0) & (token < loop.scalar(rows, torch.int64)))
+    scaled = loop.write(empty(gradient.shape, value.dtype), value / ex.cast(count, value.dtype))
+    loop.solve()
+    return scaled
