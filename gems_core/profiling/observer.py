@@ -2,6 +2,7 @@
 
 Recording calls slows the host but not the device, so those windows give each operator's device time. Once
 nothing new runs, every other window records only the device's kernels, and shows how the program itself runs.
+Even that slows a host, so a stretch with no tracing follows each, to show by how much.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from gems_core.backends.target import Target
 from gems_core.checking.indices import is_capturing
 from gems_core.profiling.attribution import Attribution
 from gems_core.profiling.marks import Marker
-from gems_core.profiling.windows import Timeline, Window
+from gems_core.profiling.windows import Progress, Timeline, Window
 
 OTHER_THREADS = "Calls made outside a process's main thread and its backward passes are not in the table."
 CUT_SHORT = "Watching ended early, because a window closed in the middle of a call."
@@ -52,6 +53,7 @@ class Observer:
         self._marking = contextlib.ExitStack()
         self._kernel_names: set[str] = set()
         self._compiled = 0
+        self._reading: Progress | None = None
 
     @property
     def needs_a_device(self) -> bool:
@@ -92,27 +94,55 @@ class Observer:
         self.end_window()
         if self.is_over:
             return
-        if had_timeline and self.warm_windows >= _ENOUGH_WINDOWS:
-            self.due = monotonic() + (monotonic() - self._began) / 4
+        length = min(SHORTEST_S * (1 + self.warm_windows // 2), LONGEST_S) if self.is_timed else UNTIMED_S
+        if had_timeline and self.warm_windows and self._leave_untraced(length):
             return
         self._marker = None if self.warm_windows % 2 else Marker(self.is_timed)
         if self._marker:
             self._marking.enter_context(self._marker.marking())
         self._compiled = runtime.compiled_variants()
         self._tracer = profiler.Tracer(self._device_type if self.is_timed else None, bool(self._marker))
-        length = min(SHORTEST_S * (1 + self.warm_windows // 2), LONGEST_S) if self.is_timed else UNTIMED_S
+        self._reading = None if self._marker else self._read_progress()
         self.due = monotonic() + length
+
+    def _leave_untraced(self, length: float) -> bool:
+        """False if that would neither spare a long program nor show its own pace."""
+        self._reading, is_long = self._read_progress(), self.warm_windows >= _ENOUGH_WINDOWS
+        self.due = monotonic() + ((monotonic() - self._began) / 4 if is_long else length)
+        return is_long or self._reading is not None
+
+    def _read_progress(self) -> Progress | None:
+        """The allocations so far and the time, once the device has caught up. None if it counts none."""
+        module = torch.get_device_module(self._device_type) if self.is_timed else None
+        if module is None or not hasattr(module, "memory_stats"):
+            return None
+        with contextlib.suppress(RuntimeError):  # A lost device is for the program to find.
+            module.synchronize()
+            return Progress(module.memory_stats().get("allocation.all.allocated", 0), monotonic())
+        return None
+
+    def _progress_in_the_window(self) -> Progress | None:
+        first, self._reading = self._reading, None
+        last = first and self._read_progress()
+        if not (first and last):
+            return None
+        return Progress(last.allocations - first.allocations, last.seconds - first.seconds)
 
     def end_window(self, is_last: bool = False) -> None:
         """A signal's handler may interrupt this and call it again. The window is then kept once."""
         self._marking.close()
+        # The last window also holds the program's exit.
+        progress = None if is_last else self._progress_in_the_window()
         if tracer := self._tracer:
             trace = tracer.stop()
             self.is_over |= trace.ended_in_a_call
             window = self._window(trace, is_last)
+            window.progress = progress
             if self._tracer is tracer:
                 self._tracer = None
                 self._keep(window)
+        elif progress:
+            self._keep(Window(progress=progress, is_warm=True))
 
     def stop(self) -> None:
         """End the window without keeping it."""

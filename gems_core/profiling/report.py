@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from gems_core.profiling.estimate import pace, steady_part
+from gems_core.profiling.overhead import untraced_timelines
 from gems_core.profiling.savings import Usages, measure_savings, saved_by_a_call, saved_by_kernel
 from gems_core.profiling.windows import Kind, Usage, Window
 
@@ -84,7 +85,7 @@ def make_profile(
     if device_us := sum(row.device_us or 0.0 for row in profile.rows):
         profile.device_gain = 1 + sum(row.saved_us or 0.0 for row in profile.rows) / device_us
     if steady:
-        ran = pace((window.timeline for window in steady if window.timeline), by_kernel)
+        ran = pace(untraced_timelines(steady), by_kernel)
         profile.gain, profile.busy = ran.stock_us / ran.us, ran.busy_us / ran.us
         profile.steady_s = ran.us / 1e6
     return profile

@@ -51,15 +51,23 @@ class Timeline(NamedTuple):
     end: float
 
 
+class Progress(NamedTuple):
+    """How far the program got, from one moment at which the device had no work left to the next."""
+
+    allocations: int
+    seconds: float
+
+
 @dataclass
 class Window:
-    """It has the calls, which slows the host, or else a timeline."""
+    """It has the calls, which slows the host; or a timeline and `progress`; or, untraced, only `progress`."""
 
     device: str | None = None
     """The name of the device that was timed."""
     usage: dict[Kind, Usage] = field(default_factory=dict)
     layouts: dict[str, bytes] = field(default_factory=dict)
     timeline: Timeline | None = None
+    progress: Progress | None = None
     is_warm: bool = False
     """No kernel was compiled in it, or ran for the first time."""
     notes: tuple[str, ...] = ()

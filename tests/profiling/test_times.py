@@ -62,6 +62,22 @@ def stepping(device, *calls, host_ms=0):
     return step
 
 
+@pytest.mark.parametrize(("host_ms", "gain", "busy"), [(5, 1.5, 1), (12, 1.25, 10 / 12), (40, 1, 0.25)])
+def test_the_time_that_tracing_costs_the_host_is_not_taken_for_the_programs(
+    host_ms, gain, busy, device, monkeypatch
+):
+    def step():
+        device.now += (host_ms + 15 * torch.autograd._profiler_enabled()) * MS
+        X.flip(0)
+        stats["allocation.all.allocated"] += 3
+        device.now = max(device.now, device.busy_until - 50 * MS)  # The device's queue is full.
+
+    device.costs, stats = {"flip": (10 * MS, 15 * MS)}, {"allocation.all.allocated": 0}
+    monkeypatch.setattr(torch.cpu, "memory_stats", lambda: stats, raising=False)
+    profile, _, _ = profile_of(device, step)
+    assert (profile.gain, profile.busy) == pytest.approx((gain, busy), abs=0.04)
+
+
 def test_rows_have_each_operators_time_and_saving_and_the_gain_is_their_sum(device, convolve):
     device.costs = {"flip": (25 * MS, 40 * MS), "roll": (10 * MS, 8 * MS)}
     calls = (lambda: X.flip(0), lambda: X.flip(1), lambda: X.roll(1), convolve)
