@@ -1,6 +1,6 @@
 """The problems that every operator is lowered to: frozen values with no tensors in them."""
 
-from gems_core.problems.attention import Attention, AttentionBackward
+from gems_core.problems.attention import Attention, AttentionBackward, Dropout
 from gems_core.problems.compaction import Compaction, Count, Selection
 from gems_core.problems.copy import Copy
 from gems_core.problems.gather import Gather
@@ -21,6 +21,7 @@ __all__ = [
     "Compaction",
     "Copy",
     "Count",
+    "Dropout",
     "Gather",
     "Layout",
     "Map",

@@ -7,7 +7,8 @@ from gems_core.planning.stock import thread
 from gems_core.tuning import samples, thresholds
 
 _fixtures = runpy.run_path(Path(__file__).parents[1] / "dispatch/conftest.py")
-acme, built, driver, python_entries = map(_fixtures.get, ("acme", "built", "driver", "python_entries"))
+acme, built, driver = map(_fixtures.get, ("acme", "built", "driver"))
+python_entries, removable = map(_fixtures.get, ("python_entries", "removable"))
 
 
 def test_timed_calls_never_enter_python(driver, python_entries, gems_tune, monkeypatch, tmp_path):
