@@ -167,6 +167,19 @@ class FirstExtreme(Combiner):
         return best, place
 
 
+def _power_of_two_below(x: Expr) -> Expr:
+    fraction_bits = round(-math.log2(torch.finfo(x.dtype).eps))
+    return ex.bitcast(ex.as_bits(x) & -(2**fraction_bits), x.dtype)
+
+
+def _scale_for_squaring(mean: Expr) -> tuple[Expr, Expr]:
+    """A factor and its inverse: 1, unless the square of one rounding of `mean` could overflow."""
+    _, exponent = math.frexp(torch.finfo(mean.dtype).max)
+    is_huge, inverse = ex.abs(mean) > 2.0 ** (exponent // 2 - 4), 2.0 ** (exponent * 5 // 8)
+    one = constant(1, mean.dtype)
+    return ex.where(is_huge, 1 / inverse, one), ex.where(is_huge, inverse, one)
+
+
 @dataclass(frozen=True)
 class Moments(Combiner):
     """Of a mean, the sum of squared distances from it, and a count. Nothing large is ever subtracted."""
@@ -180,21 +193,27 @@ class Moments(Combiner):
         # A count times its reciprocal need not be 1, and would move a mean that joins an empty term.
         step = distance * ex.where(count > 0, other_count * ex.fast_reciprocal(ex.maximum(total, 1)), 1)
         squares = squares if is_constant(other_squares, 0) else squares + other_squares
-        return mean + step, ex.fma(step, distance * count, squares), total
+        return mean + step, ex.fma(step * count, distance, squares), total
 
     def fold(self, term: Values, masked: Masked, axis: int) -> Values:
         (mean, squares, count), zero = term, self.identity(term)[0]
         total = _fold("sum", masked(count, zero), axis)
-        guess = ex.fast_divide(_fold("sum", masked(mean * count, zero), axis), ex.maximum(total, 1))
-        distance = mean - guess
+        divisor = ex.maximum(total, 1)
+        # Both factors are powers of two, which keep huge values in range and change no rounding.
+        weight = _power_of_two_below(ex.fast_reciprocal(divisor * 2))
+        weighted = _fold("sum", masked(mean * (count * weight), zero), axis)
+        scale, inverse = _scale_for_squaring(weighted)
+        guess = ex.fast_divide(weighted * scale, divisor * weight)
+        distance = ex.fma(mean, scale, -guess)
         spread = distance * count * distance
-        spread = spread if is_constant(squares, 0) else spread + squares
+        spread = spread if is_constant(squares, 0) else spread + squares * scale * scale
         # Without the guess's own error, a row of equal values has exactly their mean, and no variance.
         excess = _fold("sum", masked(distance * count, zero), axis)
-        error = excess / ex.maximum(total, 1)
+        error = excess / divisor
         squares = ex.maximum(_fold("sum", masked(spread, zero), axis) - excess * error, 0)
         # Distances that are larger than the guess have lost its last bits, and would only spoil it.
-        return ex.where(squares <= guess * guess * total, guess + error, guess), squares, total
+        mean = ex.where(squares <= guess * guess * total, guess + error, guess)
+        return mean * inverse, squares * inverse * inverse, total
 
     def start(self, like: Sequence[Expr]) -> Values:
         # Counted as an integer, it is seen to be the same for a whole vector, which needs one reciprocal.

@@ -67,6 +67,14 @@ def _(d: str) -> Any:
     return *(spread.bfloat16() for spread in spreads), x[:, :1].var(1, correction=0)
 
 
+# Their sum overflows, and so does the square of one rounding of their mean.
+@case("var_mean/huge_equal_values")
+def _(d: str) -> Any:
+    values = lit(d, [[1.2345e26], [-7.7e30], [3e38], [torch.finfo(torch.float32).min]])
+    short, long = values.repeat(1, 197), values.repeat(1, 5003)
+    return *torch.var_mean(short, 1), *torch.var_mean(long, 1), *torch.var_mean(short.t().contiguous(), 0)
+
+
 # A lane past the end of a row, taken for a zero, would decide each negative order.
 @case("linalg_vector_norm/every_kind_of_order")
 def _(d: str) -> Any:

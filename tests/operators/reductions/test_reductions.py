@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import pytest
 import torch
 from torch.linalg import vector_norm
 
@@ -80,13 +81,40 @@ def test_what_stock_rejects_or_warns_of_reaches_it(bench):
     assert not bench.faults, "\n".join(bench.faults)
 
 
-def test_equal_values_have_exactly_their_mean_and_no_variance(bench):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_equal_values_have_exactly_their_mean_and_no_variance(bench, dtype):
+    info = torch.finfo(dtype)
+    sizes = (info.tiny * 100, 1000, info.max**0.5, info.max**0.7, info.max / 8)
+    values = torch.cat([bench.noise(4, 1, dtype=dtype) * size for size in sizes])
+    values[-1] = info.min
     for length in (7, 197, 5003):
-        x = (bench.noise(6, 1) * 1000).repeat(1, length)
+        x = values.repeat(1, length)
+        columns = x.t().contiguous()
         with bench.serving() as log:
-            variance, mean = torch.var_mean(x, 1)
-        assert [call.outcome for call in log.calls] == ["served"]
-        assert torch.equal(mean, x[:, 0]) and not variance.any(), length
+            results = torch.var_mean(x, 1), torch.var_mean(columns, 0)
+        assert [call.outcome for call in log.calls] == ["served"] * 2
+        for variance, mean in results:
+            assert torch.equal(mean, x[:, 0]) and not variance.any(), length
+
+
+def test_huge_unequal_values_have_their_mean_and_a_variance_that_may_overflow(bench):
+    x = (bench.noise(3, 197) + 1000) * torch.tensor([[1e17], [1e25], [1e35]], device=bench.device)
+    with bench.serving() as log:
+        found = torch.var_mean(x, 1)
+    assert [call.outcome for call in log.calls] == ["served"]
+    torch.testing.assert_close(found, tuple(each.float() for each in torch.var_mean(x.double(), 1)))
+
+
+def test_each_norm_of_huge_equal_values_is_zero(bench):
+    x = torch.full((3, 4, 197), torch.finfo(torch.float32).min, device=bench.device)
+    with bench.serving("normalization") as log:
+        results = (
+            torch.layer_norm(x, [197]),
+            torch.group_norm(x, 2),
+            torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0],
+        )
+    assert [call.outcome for call in log.calls] == ["served"] * 3
+    assert not any(result.any() for result in results)
 
 
 def test_no_length_or_number_is_pinned(bench):
