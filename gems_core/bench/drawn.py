@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -45,16 +46,19 @@ def with_tensors(call: Call, tensors: Sequence[Tensor]) -> Call:
 def bench_call(call: Call) -> BenchCall:
     """Its floor counts each operand as read once, and each result as written once."""
     tensors, in_place = tuple(tensors_of(call.args, call.kwargs)), call.overload.schema.in_place
-    results = tensors[:1] if in_place else results_of(_run(call, *tensors)).values()
+    results = tensors[:1] if in_place else results_of(_run(call, tensors, *tensors)).values()
     floor = sum(map(distinct_bytes, (*tensors, *results)))
     initial = tensors[0].clone() if in_place else None
-    return BenchCall(partial(_run, call), tensors, floor, initial, is_random=call.overload.is_random)
+    return BenchCall(partial(_run, call, tensors), tensors, floor, initial, is_random=call.overload.is_random)
 
 
-def _run(call: Call, *tensors: Tensor) -> Any:
-    given, pairs = with_tensors(call, tensors), zip(tensors_of(call.args, call.kwargs), tensors, strict=True)
-    # The judge widens the operands, and an argument that names their dtype must follow.
-    dtypes = {old.dtype: new.dtype for old, new in pairs}
-    args, kwargs = map_tensors(lambda x: dtypes.get(x, x), given.args, given.kwargs, kind=torch.dtype)
+def _run(call: Call, own: Sequence[Tensor], *tensors: Tensor) -> Any:
+    args, kwargs = call.args, call.kwargs
+    # A timed call is on its `own` tensors, and must not pay for replacing them.
+    if any(map(is_not, own, tensors)):
+        # The judge widens the operands, and an argument that names their dtype must follow.
+        dtypes = {old.dtype: new.dtype for old, new in zip(own, tensors, strict=True)}
+        given = with_tensors(call, tensors)
+        args, kwargs = map_tensors(lambda x: dtypes.get(x, x), given.args, given.kwargs, kind=torch.dtype)
     result = call.overload.function(*args, **kwargs)
     return tensors[0] if result is None else result  # A foreach call in place returns nothing.

@@ -60,6 +60,8 @@ def measure_changing(row: Row, name: str, subject: BenchSubject, device: Device)
 def _against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope, device: Device) -> None:
     """Stock runs `work`, and the contender runs `changed`."""
     random, result = Random(0), row.results[name]
+    # Asking would import Dynamo, which only a fused step needs.
+    graph_count = dynamo_graph_count if name == FUSED else lambda: 0
     rounds: list[list[Inputs]]
 
     def draw(count: int) -> list[Inputs]:
@@ -87,9 +89,9 @@ def _against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope,
         before = time_rounds(work.run)
         with scope():
             _run_each(changed.run, warm_up)
-            graphs, kernels = name == FUSED and dynamo_graph_count(), runtime.compiled_variants()
+            graphs, kernels = graph_count(), runtime.compiled_variants()
             with_gems = time_rounds(changed.run)
-            new_graphs += name == FUSED and dynamo_graph_count() - graphs
+            new_graphs += graph_count() - graphs
             result.new_kernels += runtime.compiled_variants() - kernels
         times += zip(before, with_gems, time_rounds(work.run), strict=True)
         if _note_times(result, times) <= SETTLED_MARGIN or monotonic() >= deadline:

@@ -92,8 +92,9 @@ def _lowered_steps(
             "a computed value needs a check",
         )
         # Stock's advantage on a Map is lost with the passes around it, but a slow Reduce stays slow.
-        if steps.slower and (overload := overload_of(function)) and overload.operator.problem is Reduce:
-            call.slower = steps.slower if args[0].elements >= _LEAST_WORTH_PYTHON else call.slower
+        overload = overload_of(function) if steps.slower else None
+        if overload and overload.operator.problem is Reduce and args[0].elements >= _LEAST_WORTH_PYTHON:
+            call.slower = steps.slower
         return made
 
     try:

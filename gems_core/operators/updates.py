@@ -11,6 +11,7 @@ from gems_core.expression import opmath
 from gems_core.operators.copies import copy
 from gems_core.operators.halves import MAX_WIDTH, in_halves
 from gems_core.operators.indexing import replaced
+from gems_core.operators.moves import fill
 from gems_core.plugin import HostScalar, Operand, empty, output, require, scalar_tensor, solve, word_dtype
 from gems_core.plugin.lowering import current
 from gems_core.plugin.operands import Number
@@ -96,6 +97,14 @@ def apply_update(out: Operand, axis: int, index: Operand, source: Operand, updat
     if problem.order_shows and not (stock_races and stock_races(problem)):
         problem = replace(problem, deterministic=True)
     solve(problem, **operands)
+
+
+def occurrences(index: Operand, extent: int) -> Operand:
+    """How often each position below `extent` is in the vector `index`."""
+    dtype = torch.int32 if index.elements < 2**31 else torch.int64
+    counts, one = fill(empty((extent,), dtype), 0), fill(empty((), dtype), 1)
+    apply_update(counts, 0, index, one.broadcast_to(index.shape), Update("sum"))
+    return counts
 
 
 def _arithmetic(dtype: torch.dtype, update: Update) -> tuple[torch.dtype, Reduction]:

@@ -12,7 +12,7 @@ from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.operators.moves import assign, fill
 from gems_core.operators.registry import INEXACT, operator
-from gems_core.operators.updates import Update, apply_update
+from gems_core.operators.updates import Update, apply_update, occurrences
 from gems_core.plugin import (
     Draw,
     Map,
@@ -50,10 +50,7 @@ def _require_repeatable() -> None:
 
 def _count(out: Operand, bins: Operand) -> Operand:
     """How often each position of `out` occurs in the vector `bins`. The position past its end is ignored."""
-    dtype = torch.int32 if bins.elements < 2**31 else torch.int64
-    counts, one = fill(empty((out.elements + 1,), dtype), 0), fill(empty((), dtype), 1)
-    apply_update(counts, 0, bins, one.broadcast_to(bins.shape), Update("sum"))
-    return assign(out, counts.narrow(0, 0, out.elements))
+    return assign(out, occurrences(bins, out.elements + 1).narrow(0, 0, out.elements))
 
 
 def _draw_histc(d: Draw) -> Arguments:

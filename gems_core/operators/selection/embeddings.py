@@ -12,7 +12,7 @@ from gems_core import expression as ex
 from gems_core.operators.indexing import gather_along
 from gems_core.operators.moves import assign, fill
 from gems_core.operators.registry import INEXACT, operator
-from gems_core.operators.updates import Update, apply_update, flattened, spread
+from gems_core.operators.updates import Update, apply_update, flattened, occurrences, spread
 from gems_core.plugin import Draw, Gather, MapBuilder, Operand, Scatter, declare_index, empty, output, require
 from gems_core.plugin.operators import Arguments
 from gems_core.plugin.promotion import FLOATS
@@ -90,13 +90,9 @@ def embedding_dense_backward(
 
 def _over_frequency(gradient: Operand, tokens: Operand, rows: int) -> Operand:
     """Each row is scaled before the sum, as in stock, since the sum of the unscaled ones could overflow."""
-    counts, one = fill(empty((rows,), torch.int64), 0), fill(empty((), torch.int64), 1)
-    apply_update(counts, 0, tokens, one.broadcast_to(tokens.shape), Update("sum"))
-    loop = MapBuilder(gradient.shape)
-    token, value = (
-        ex.cast(loop.read(spread(tokens, gradient.shape, 0)), torch.int64),
-        ex.widen(loop.read(gradient)),
-    )
+    counts, loop = occurrences(tokens, rows), MapBuilder(gradient.shape)
+    token = ex.cast(loop.read(spread(tokens, gradient.shape, 0)), torch.int64)
+    value = ex.widen(loop.read(gradient))
     count = loop.load(counts, token, (token >= 0) & (token < loop.scalar(rows, torch.int64)))
     scaled = loop.write(empty(gradient.shape, value.dtype), value / ex.cast(count, value.dtype))
     loop.solve()
