@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import entry_points
 
@@ -11,6 +12,9 @@ for entry in entry_points(group="gems.backends"):
 # Stand-in devices would start a build of the gate, and take it up midway. Its own tests turn it on.
 if not torch.cuda.is_available():
     os.environ["GEMS_GATE"] = "0"
+
+# By default the collector goes through the objects of torch and of the tests again and again.
+gc.set_threshold(20_000)
 
 LONGEST = ("test_packaging.py", "test_triton_3_0.py")
 STOCK = torch.index_select, torch.select

@@ -67,14 +67,6 @@ def dynamo_graph_count() -> int:
     return counters["stats"]["unique_graphs"]
 
 
-def opinfo_database() -> list[Any]:
-    """PyTorch's descriptions of its operators, with their test samples. The import takes seconds."""
-    from torch.testing._internal import common_methods_invocations as known
-
-    kinds = ("unary", "binary", "pointwise", "reduce", "other")
-    return [*known.op_db, *(info for kind in kinds for info in getattr(known, f"foreach_{kind}_op_db"))]
-
-
 def running_backward_node() -> str | None:
     """The name of the autograd node that this thread is evaluating."""
     node = torch._C._current_autograd_node()

@@ -121,6 +121,8 @@ def _interpreter_patches() -> list[tuple[Any, str, Any]]:
         # Triton builds its flip from a custom reduction, which the interpreter runs element by element.
         (tl, "flip", _flip),
         (interpreter.ReduceOps, "generic_reduce", _reduce_in_halves),
+        # Triton builds its table of dtypes again for each operation.
+        (interpreter, "_get_np_dtype", functools.partial(_numpy_dtype, interpreter._get_np_dtype, {})),
         *((libdevice(), name, functools.partial(_in_float64, f)) for name, f in _LIBDEVICE.items()),
         (builder, "options", options),
         (builder, "cast_impl", functools.partial(_cast, builder.cast_impl)),
@@ -128,6 +130,12 @@ def _interpreter_patches() -> list[tuple[Any, str, Any]]:
         (builder, "create_splat", functools.partial(_splat, builder.create_splat)),
         (builder, "create_fp_to_fp", lambda source, dtype, rounding: builder.cast_impl(source, dtype)),
     ]
+
+
+def _numpy_dtype(original: Callable[..., Any], known: dict[str, Any], dtype: Any) -> Any:
+    if (name := dtype.scalar.name) not in known:
+        known[name] = original(dtype)
+    return known[name]
 
 
 def _in_float64(function: Callable[..., torch.Tensor], *operands: Any) -> Any:

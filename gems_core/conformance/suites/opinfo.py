@@ -3,14 +3,14 @@
 import functools
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from gems_core._compat.torch_private import opinfo_database
+from gems_core._compat.opinfo import opinfo_database, without_stack_traces
 from gems_core.backends.discovery import plugins
 from gems_core.conformance.checks import DEVICE, Check, CheckCall, dtype_name, map_leaves
 from gems_core.conformance.drawing import (
@@ -70,7 +70,7 @@ def opinfo_checks(op: str) -> Iterator[Check]:
                     name, build, dtype, "kernel" if kernel else "either", first and dtype.itemsize == 4
                 )
         has_errors = info.error_inputs_func and not _is_backward_of(op, info)
-        for number, invalid in enumerate(samples_of(info.error_inputs, "cpu") if has_errors else ()):
+        for number, invalid in enumerate(_inputs(info.error_inputs, "cpu") if has_errors else ()):
             name, build = f"{stem.format('error')}-{number}", partial(_call, op, info, invalid.sample_input)
             yield Check(name, build, served_by="either", quick=True)
 
@@ -105,15 +105,20 @@ def _is_backward_of(op: str, info: Any) -> bool:
     return "_backward" in op and "_backward" not in info.name
 
 
+def _inputs(source: Callable[..., Any], *args: Any) -> list[Any]:
+    with without_stack_traces():
+        return samples_of(source, *args)
+
+
 def _samples(op: str, info: Any, dtype: torch.dtype) -> list[tuple[int, Any]]:
     """Those that reach `op`, each after its number among all."""
     if is_indexing(op):
-        return list(enumerate(samples_of(info.sample_inputs, "cpu", dtype)))
+        return list(enumerate(_inputs(info.sample_inputs, "cpu", dtype)))
     if dtype not in info.supported_dtypes("cpu") or (_is_backward_of(op, info) and dtype != torch.float32):
         return []
     takes_lists = info.name.startswith("_foreach_")
     source = partial(info.sample_inputs, **{"num_input_tensors": [_LIST_LENGTH]} if takes_lists else {})
-    samples = list(enumerate(samples_of(source, "cpu", dtype)))
+    samples = list(enumerate(_inputs(source, "cpu", dtype)))
     if len(samples) > (most := _MOST_LISTS if takes_lists else _MOST_SAMPLES):
         samples = [samples[number] for number in sorted(random.Random(op).sample(range(len(samples)), most))]
     return [(number, each) for number, each in samples if op in operators_reached(_call(op, info, each))]
