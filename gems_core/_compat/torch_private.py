@@ -117,6 +117,19 @@ def under_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def may_be_recomputed() -> bool:
+    """Whether this thread may be in either run of code that activation checkpointing runs twice.
+
+    The first is under saved-tensor hooks, or in the ``forward`` of an ``autograd.Function``, which turns
+    forward-mode gradients off. The second is in a backward pass, or under such hooks.
+    """
+    return (
+        not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        or torch._C._current_graph_task_id() != -1
+        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    )
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a subclass that holds other tensors, as DTensor does."""
     return is_traceable_wrapper_subclass(tensor)

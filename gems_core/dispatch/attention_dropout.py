@@ -88,6 +88,9 @@ def _through_the_pair(
     tensors = (query, key, value) if mask is None else (query, key, value, mask)
     if not 0 < rate < 1 or not _is_eager(tensors):
         return None
+    # gems may be off by the second run, which must drop the same weights.
+    if torch_private.may_be_recomputed():
+        return None
     if mask is not None and mask.dtype not in (torch.bool, query.dtype):
         return None
     if not all(x.dim() == 4 and x.dtype == query.dtype and x.numel() for x in tensors[:3]):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gems_core._compat.torch_private import may_be_recomputed
 from gems_core.backends.target import Target
 from gems_core.caller import caller
 from gems_core.checking.indices import bounded, first_fault, indices_of, is_capturing
@@ -41,6 +42,7 @@ MAX_WARNINGS = 256
 OUT_OF_RANGE = "an index is out of range"
 CANNOT_READ_BACK = "a size cannot be read from the device while a graph is captured"
 CANNOT_LOCK = "without the gate, a draw on another thread could get the same random numbers"
+MAY_BE_DRAWN_AGAIN = "checkpointing may repeat this draw once gems is off, and stock's numbers are others"
 
 CacheRoute = Callable[["Router", Call, Found], None]
 
@@ -88,7 +90,9 @@ class Router:
         is_staged = route.resized or route.reads_back is not None
         # The gate's key has neither autocast nor the guard by which a thread suspends TF32.
         depends_on_thread = route.differs_under_autocast or call.signature.allows_tf32
-        draws_in_python = route.random_offset and not draws_from_the_devices_offset(call, route.device)
+        draws_in_python = route.random_offset and not (
+            route.has_stock_stream and draws_from_the_devices_offset(call, route.device)
+        )
         return bool(is_staged or draws_in_python or self.verifier or is_checked or depends_on_thread)
 
     def _follow(self, call: Call, route: Route) -> Any:
@@ -145,6 +149,8 @@ class Router:
             return declined(call.overload, "invalid", "the generator is another device's")
         if is_capturing(route.device):
             return declined(call.overload, "cannot", "a captured graph would repeat its random numbers")
+        if call.stock and not route.has_stock_stream and may_be_recomputed():
+            return declined(call.overload, "cannot", MAY_BE_DRAWN_AGAIN)
         if call.stock and may_keep_an_offset(generator_of(call, route.device)) and not self._take_random:
             return declined(call.overload, "cannot", CANNOT_LOCK)
         return None

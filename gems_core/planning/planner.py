@@ -179,6 +179,7 @@ class Planner:
             index_ranges=tuple(lowering.index_ranges),
             value_checks=tuple(lowering.value_checks),
             random_offset=lowering.random_offset,
+            has_stock_stream=lowering.has_stock_stream,
             differs_under_autocast=lowering.differs_under_autocast,
             scratch_bytes=scratch,
             can_start_again=bool(block) and _can_start_again(lowered, problems, plans),

@@ -44,6 +44,7 @@ class Served(NamedTuple):
     value_checks: tuple[ValueCheck, ...]
     random_offset: int
     """How far a call moves its generator on. Unless it is 0, the steps run only once they are `seeded`."""
+    has_stock_stream: bool
     differs_under_autocast: bool
     scratch_bytes: int
     can_start_again: bool

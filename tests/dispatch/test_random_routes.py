@@ -16,6 +16,7 @@ from gems_core.direct import intercept
 from gems_core.direct.intercept import capture
 from gems_core.dispatch import gate, router
 from gems_core.planning import generators
+from gems_core.plugin.lowering import Lowering
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +76,10 @@ def test_a_generator_with_an_offset_is_moved_on_and_not_drawn_from():
 
 @pytest.fixture
 def offsets(driver, monkeypatch):
-    """Gives the CPU's generator a seed and an offset, by way of the driver. None is a refusal."""
+    """Gives the CPU's generator a seed and an offset, by way of the driver, and stock's stream.
+
+    None is a refusal.
+    """
     offsets, word = [], ctypes.POINTER(ctypes.c_uint64)
 
     @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_uint64, word, word)
@@ -91,6 +95,7 @@ def offsets(driver, monkeypatch):
     monkeypatch.setattr(gate, "_libraries_or_reason", lambda target: libraries)
     for module in (router, generators):
         monkeypatch.setattr(module, "may_keep_an_offset", lambda generator: True)
+    monkeypatch.setattr(Lowering, "has_stock_stream", True)
     yield offsets
 
 
@@ -116,6 +121,15 @@ def test_the_gate_leaves_python_a_draw_for_which_it_gets_no_state(offsets, needs
         assert all(needs_python(torch.rand, 96, generator=torch.Generator()) for _ in range(2))
         offsets.append(None)
         assert needs_python(torch.rand, 96)
+
+
+def test_python_sees_each_draw_that_checkpointing_could_not_repeat_on_stock(
+    offsets, needs_python, monkeypatch
+):
+    offsets.append(0)
+    monkeypatch.setattr(Lowering, "has_stock_stream", False)
+    with gems.use("acme", ops="random", routing="always"):
+        assert all(needs_python(torch.rand, 96) for _ in range(2))
 
 
 def test_the_gate_leaves_a_generator_without_an_offset_as_it_was(driver):

@@ -1,5 +1,6 @@
 """Attention with dropout: both passes drop the same weights, whatever runs each of them."""
 
+import contextlib
 import dataclasses
 import math
 import warnings
@@ -158,17 +159,18 @@ def test_weights_are_dropped_independently_at_the_rate(device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_seeded_step_repeats_under_checkpointing(reentrant, device):
-    def gradient(function):
-        torch.manual_seed(0)
-        function(x := heads(device)).sum().backward()
-        return x.grad
-
-    with always(device), gems.record() as log:
-        assert torch.equal(
-            gradient(attend), gradient(lambda x: checkpoint(attend, x, use_reentrant=reentrant))
+@pytest.mark.parametrize("is_on", [(True, True), (True, False), (False, True)], ids=str)
+def test_checkpointing_drops_the_same_weights_in_whichever_pass_gems_is_on(is_on, reentrant, device):
+    first, second = (always(device) if each else contextlib.nullcontext() for each in is_on)
+    query, value = heads(device, dtype=torch.float32).detach(), heads(device, dtype=torch.float32)
+    with first:
+        out = checkpoint(
+            scaled_dot_product_attention, query, query, value, None, RATE, use_reentrant=reentrant
         )
-    assert served(log) == [*PAIR, PAIR[0], *PAIR]
+    with second:
+        out.sum().backward()
+    # The result is linear in the values.
+    torch.testing.assert_close((value.grad * value).sum(), out.sum(), atol=1e-3, rtol=1e-4)
 
 
 def test_no_call_is_left_to_stock(device):

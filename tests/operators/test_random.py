@@ -1,5 +1,6 @@
 """Random numbers: Philox itself, which element gets which number, and the generator's state."""
 
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -185,13 +186,20 @@ def test_a_given_generator_is_the_only_one_that_moves(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_checkpointing_recomputes_the_same_mask(device):
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_on", [(True, True), (True, False), (False, True)], ids=str)
+def test_checkpointing_recomputes_the_same_mask_in_whichever_pass_gems_is_on(is_on, reentrant, device):
+    first, second = (serving(device) if each else contextlib.nullcontext() for each in is_on)
     x = torch.ones(512, device=device, requires_grad=True)
-    with serving(device), gems.record() as log:
-        y = checkpoint(lambda x: torch.native_dropout(x, 0.5, True)[0], x, use_reentrant=False)
-        y.sum().backward()
-    assert [call.op for call in log.calls].count("native_dropout") == 2 and outcomes(log) == {"served"}
+    with gems.record() as log:
+        with first:
+            y = checkpoint(lambda x: torch.native_dropout(x, 0.5, True)[0], x, use_reentrant=reentrant)
+        with second:
+            y.sum().backward()
     assert torch.equal(x.grad, y) and 0 < y.count_nonzero() < 512
+    # Only the GPU's kernel has stock's stream.
+    draws = [call.outcome for call in log.calls if call.op == "native_dropout"]
+    assert draws == ["served" if device == "cuda" else "cannot"] * sum(is_on)
 
 
 @pytest.mark.parametrize("name", ["uniform", "normal", "exponential", "bernoulli"])
