@@ -8,7 +8,6 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
-from unittest import mock
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -29,6 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_TRACES = 32
 """Of one function. Past that, calls that fit none of them run in eager mode."""
 
+_BACKEND_NAME = "gems"
 _UNTRACED = "gems runs this outside the trace"
 _SKIPPED = "gems"
 _frames = itertools.count()
@@ -68,9 +68,6 @@ def optimized(
             with compile_lock, contextlib.ExitStack() as stack:
                 for config, values in settings.items():
                     stack.enter_context(config.patch(values))
-                stack.enter_context(
-                    mock.patch.object(OutputGraph, "remove_unused_graphargs", _keeping_indexing)
-                )
                 return super().__call__(*args)
 
     context: Any = torch._dynamo.optimize(backend)
@@ -84,13 +81,19 @@ _remove_unused = OutputGraph.remove_unused_graphargs
 
 def _keeping_indexing(output: OutputGraph) -> None:
     """Dynamo would drop an unused ``x[index]``, and with it the error of an index that is out of range."""
-    for node in output.graph.find_nodes(op="call_function", target=operator.getitem):
+    is_ours = getattr(output.compiler_fn, "__name__", None) == _BACKEND_NAME
+    for node in output.graph.find_nodes(op="call_function", target=operator.getitem) if is_ours else ():
         indices = [each.meta.get("example_value") for each in node.all_input_nodes[1:]]
         if not node.users and any(isinstance(index, torch.Tensor) for index in indices):
             with output.graph.inserting_before(node):
                 kept = output.graph.call_method("__getitem__", node.args)
             kept.meta = dict(node.meta)
     _remove_unused(output)
+
+
+def keep_unused_indexing() -> None:
+    """In the graphs for gems' backend alone. Dynamo gives a backend no hook that runs this early."""
+    OutputGraph.remove_unused_graphargs = _keeping_indexing  # type: ignore[assignment, method-assign]
 
 
 def shares_a_frame(function: Callable[..., Any]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from gems_core._compat.aot_autograd import Passes, with_autograd
+from gems_core._compat.dynamo import keep_unused_indexing
 from gems_core.dispatch.session import active
 from gems_core.errors import ConfigError
 from gems_core.fusion import saved
@@ -15,6 +16,8 @@ from gems_core.fusion.captured import has_dense_results, keep_unused_values
 from gems_core.fusion.graphs import fuse_graph, has_a_run, separate_gradients
 from gems_core.fusion.updates import with_eager_updates
 from gems_core.planning.stock import unobserved
+
+keep_unused_indexing()
 
 
 def compile_graph(module: GraphModule, examples: Sequence[Any], **options: Any) -> Callable[..., Any]:

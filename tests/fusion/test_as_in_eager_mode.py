@@ -74,6 +74,16 @@ def test_an_unused_value_still_draws_its_random_numbers_and_raises_its_error(pic
     compare(forward, use)
 
 
+def test_an_unused_subscript_raises_under_torch_compile_with_gems_backend_alone(calls):
+    def function(x, index):
+        x[index]
+        return x.tanh() * 2
+
+    with pytest.raises(IndexError):
+        torch.compile(function, backend="gems")(X, torch.tensor([9]))
+    assert_close(torch.compile(function, backend="eager")(X, torch.tensor([9])), X.tanh() * 2)
+
+
 def test_an_assertion_and_a_caught_error_stay_what_they_are(compare):
     def forward(self, x):
         assert (x < 5).all()

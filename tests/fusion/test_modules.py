@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import gems_core as gems
+from gems_core._compat import dynamo
 from gems_core.dispatch import overrides
 from gems_core.fusion.parts import Role, roles
 
@@ -251,6 +252,21 @@ def test_what_cannot_be_traced_runs_unfused_with_the_reason(calls):
     assert_close(gems.fuse(copy.deepcopy(block))(x), block(x))
     assert fused_calls(calls)
     assert reasons(calls) == {"Branching: Dynamo stopped at: Data-dependent branching"}
+
+
+def test_past_the_limit_on_traces_each_call_still_repeats_its_bits(calls, monkeypatch):
+    class Annealed(nn.Module):
+        def forward(self, x):
+            return (x / self.temperature).tanh().softmax(-1)
+
+    def results():
+        for module.temperature in (1.5, 2.5, 3.5):
+            yield module(torch.linspace(-1, 2, 12).view(3, 4))
+
+    monkeypatch.setitem(dynamo._DYNAMO_SETTINGS, "recompile_limit", 2)
+    module = gems.fuse(Annealed())
+    assert_close(list(results()), list(results()), rtol=0, atol=0)
+    assert fused_calls(calls) == 4 and "limit" in reasons(calls).pop()
 
 
 def test_the_models_own_error_is_raised(calls):
