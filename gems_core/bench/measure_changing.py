@@ -31,7 +31,7 @@ WARM_UP_INPUTS = 60
 ROUNDS = 5
 ROUND_INPUTS = 20
 # A short step's rounds are too brief to outlast a host's swings, so the whole is repeated on new inputs.
-PATIENCE_S = 6.0
+PATIENCE_S = 15.0
 # The first of a family is planned and later ones take a shorter way, so several inputs are checked.
 CHECKED_CALLS = 12
 CHECKED_STEPS = 4
