@@ -17,7 +17,6 @@ from gems_core.operators.normalizing import (
     read_optional,
     row_mean,
     saved_dtype,
-    slope,
     statistics_of,
 )
 from gems_core.operators.reducing import finite_values, normalization, row_output
@@ -176,21 +175,22 @@ def _backward(
         return read(loop, saved.viewed(kept_shape, contiguous_strides(kept_shape)), rows.kept)
 
     def read_all(loop: ReduceBuilder) -> tuple[ex.Expr, ex.Expr, ex.Expr]:
-        x = read(loop, source)
-        return x - read_saved(loop, mean) if mean else x, read(loop, grad), read_saved(loop, rstd)
+        x, scale = read(loop, source), read_saved(loop, rstd)
+        return (x - read_saved(loop, mean) if mean else x) * scale, read(loop, grad), scale
 
     results: list[Operand | None] = [None]
     if mask[0]:
-        centred, g, scale = values = read_all(rows)
-        g = affine(g, read_optional(rows, weight), None)
-        along = slope(row_mean(rows, rows.sum(g * centred)), scale)
+        unit, g, scale = values = read_all(rows)
+        # Scaled first, or `rstd` would magnify the rounding of a subnormal gradient's mean.
+        g = affine(g * scale, read_optional(rows, weight), None)
+        along = -row_mean(rows, rows.sum(g * unit))
         level = g - row_mean(rows, rows.sum(g)) if mean else g
-        results[0] = rows.write(output(source.shape, source.dtype), ex.fma(centred, along, level) * scale)
+        results[0] = rows.write(output(source.shape, source.dtype), ex.fma(unit, along, level))
 
     shares_the_pass = mask[0] and rows.sums_columns and source.strides[-1] == grad.strides[-1] == 1
     columns = rows if shares_the_pass else ReduceBuilder(source.shape, rows.kept)
-    centred, g, scale = values if shares_the_pass else read_all(columns)
-    for wanted, parameter, term in zip(mask[1:], (weight, bias), (g * (centred * scale), g), strict=True):
+    unit, g, _ = values if shares_the_pass else read_all(columns)
+    for wanted, parameter, term in zip(mask[1:], (weight, bias), (g * unit, g), strict=True):
         require(parameter or not wanted, "a gradient is wanted for an absent parameter")
         if not (parameter and wanted):
             results.append(None)

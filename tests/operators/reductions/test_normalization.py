@@ -65,6 +65,18 @@ def test_a_gradient_that_runs_along_another_axis_is_turned_round_first(bench, no
     assert call.kernel.partition(".")[2].startswith(("copy", "transpose")) and call.kernel.endswith("reduce")
 
 
+def test_a_narrow_rows_rstd_does_not_magnify_the_rounding_of_subnormal_gradients(bench):
+    def gradient(x, grad):
+        _, *saved = aten.native_layer_norm(x, [96], None, None, 1e-5)
+        return aten.native_layer_norm_backward(grad, x, [96], *saved, None, None, [True, False, False])[0]
+
+    x, grad = bench.noise(8, 96) * 1e-3, bench.noise(8, 96, seed=1) * 1e-41
+    with bench.serving("native_layer_norm_backward") as log:
+        found = gradient(x, grad)
+    assert [call.outcome for call in log.calls] == ["served"]
+    assert (found - gradient(x.double(), grad.double())).abs().max() < 8 * 2.0**-149
+
+
 def test_layer_norm(bench):
     passes = "native_layer_norm", "native_layer_norm_backward"
     for precision in precisions(bench):
