@@ -230,7 +230,10 @@ class Moments(Combiner):
         return mean + step, ex.fma(distance, distance - step, squares), count
 
     def settle(self, state: Values) -> Values:
-        return *state[:2], ex.cast(state[2], state[0].dtype)
+        mean, squares, count = state
+        # A NaN's count changes nothing. But Triton 3.6 lays out a value that depends on no load in its own
+        # way, and would then move a whole tile of `fold`'s weight through shared memory, from every thread.
+        return mean, squares, ex.where(ex.isnan(mean), 1, ex.cast(count, mean.dtype))
 
 
 @dataclass(frozen=True)

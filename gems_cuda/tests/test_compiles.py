@@ -97,9 +97,10 @@ def test_an_aligned_copy_moves_128_bits_at_a_time(name):
     }
 
 
-def test_a_held_row_is_only_totalled_in_the_layout_that_it_is_loaded_in():
+@pytest.mark.parametrize("name", ["layer_norm/hidden_f32", "var_mean/channels_f32"])
+def test_a_row_is_only_totalled_in_the_layout_that_it_is_loaded_in(name):
     """In Triton's default one, a single thread holds the whole row."""
-    (binary,) = compile_all(chosen_plans(explain("layer_norm/hidden_f32")), SM_90, DRIVER)
+    binary, *_ = compile_all(chosen_plans(explain(name)), SM_90, DRIVER)
     loaded = re.findall(r"tt\.load .*(#blocked\d*)>", binary.asm["ttgir"])
     totalled = re.findall(r"\}\) : \(tensor<\w+, (#blocked\d*)>\)", binary.asm["ttgir"])
     assert totalled and set(totalled) == set(loaded)
