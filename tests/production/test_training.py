@@ -84,7 +84,8 @@ def test_checkpointing_draws_the_same_dropout_mask_again(device, use_reentrant):
         y = checkpoint(functional.dropout, x, use_reentrant=use_reentrant)
         y.backward(torch.ones_like(y))
     assert torch.equal(x.grad, y) and set(y.tolist()) == {0, 2}
-    assert served(log) & {"native_dropout", "bernoulli_"}
+    # Stock keeps the draw where a kernel's numbers would be others.
+    assert ("native_dropout" if device == "cuda" else "mul") in served(log)
 
 
 @on_each_device
