@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from gems_core.plugin import (
@@ -21,7 +20,7 @@ from gems_core.plugin import (
 )
 from gems_kunlunxin import tiling
 from gems_kunlunxin.kernels import copies
-from gems_kunlunxin.tiling import WIDEST_WORD, form, outer
+from gems_kunlunxin.tiling import COMPUTED_WIDTH, WIDEST_WORD, Space, form, outer, output_form
 
 _ROWS = "kunlunxin.copy_rows"
 
@@ -37,7 +36,7 @@ def plan_rows(problem: Copy, hardware: Hardware, config: Config) -> Plan | Decli
     mask_strides = problem.mask.strides if problem.mask else (1,)
     forms = _forms(problem)
     # A mask is widened to 32 bits before it is tested.
-    width = max(problem.width, 4) if problem.mask else problem.width
+    width = max(problem.width, COMPUTED_WIDTH) if problem.mask else problem.width
     lanes = tiling.row_block(rows, length, width, forms, hardware, config)
     args = {
         **_operands(problem),
@@ -96,12 +95,12 @@ def _operands(problem: Copy) -> dict[str, Any]:
 
 def _forms(problem: Copy) -> list[str]:
     """Of the output, the source and the mask."""
-    steps = (problem.out.strides[-1] or 1, problem.source.strides[-1])
-    return [*map(form, steps), form(problem.mask.strides[-1]) if problem.mask else "run"]
+    mask = form(problem.mask.strides[-1]) if problem.mask else "run"
+    return [output_form(problem.out.strides[-1]), form(problem.source.strides[-1]), mask]
 
 
-def _row_space(problem: Copy, hardware: Hardware) -> dict[str, Sequence[int]]:
-    return tiling.space(tiling.choice_for(_forms(problem)))
+def _row_space(problem: Copy, hardware: Hardware) -> Space:
+    return tiling.row_space(_forms(problem))
 
 
 KERNELS = (

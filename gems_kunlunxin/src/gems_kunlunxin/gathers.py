@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from gems_core.plugin import (
@@ -19,7 +18,7 @@ from gems_core.plugin import (
 )
 from gems_kunlunxin import tiling
 from gems_kunlunxin.kernels import gathers
-from gems_kunlunxin.tiling import WIDEST_WORD, form, outer
+from gems_kunlunxin.tiling import WIDEST_WORD, Space, form, outer, output_form
 
 _ROWS = "kunlunxin.gather_rows"
 
@@ -77,11 +76,11 @@ def _operands(problem: Gather) -> dict[str, Any]:
 def _forms(problem: Gather) -> list[str]:
     """Of the output and the source, which is a run only where a whole row shares one index."""
     source = "stepped" if problem.index.strides[-1] else form(problem.source.strides[-1])
-    return [form(problem.out.strides[-1] or 1), source]
+    return [output_form(problem.out.strides[-1]), source]
 
 
-def _row_space(problem: Gather, hardware: Hardware) -> dict[str, Sequence[int]]:
-    return tiling.space(tiling.choice_for(_forms(problem)))
+def _row_space(problem: Gather, hardware: Hardware) -> Space:
+    return tiling.row_space(_forms(problem))
 
 
 KERNELS = (

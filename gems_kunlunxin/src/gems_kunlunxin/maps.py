@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from gems_core.plugin import Config, Decline, Hardware, Kernel, Launch, Map, Plan
 from gems_kunlunxin import operands, tiling
 from gems_kunlunxin.kernels import loops
-from gems_kunlunxin.tiling import COMPUTED_WIDTH, outer
+from gems_kunlunxin.tiling import COMPUTED_WIDTH, Space, outer
 
 
 def plan(problem: Map, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -19,16 +18,16 @@ def launch(problem: Map, hardware: Hardware, config: Config) -> Launch:
     shared = {"scalars": operands.scalars(problem), "BODY": operands.body(problem.body), "WIDE": problem.wide}
     if not _goes_by_rows(problem):
         args = {
-            "inputs": operands.passed(problem.inputs),
-            "outputs": operands.passed(problem.outputs),
+            "inputs": operands.arguments(problem.inputs),
+            "outputs": operands.arguments(problem.outputs),
             "shape": problem.shape,
             "DENSE": operands.dense(problem.outputs, problem.shape),
         }
         return tiling.over_elements(loops.map_elements, problem.elements, args | shared, hardware, config)
     rows, length, forms = math.prod(problem.shape[:-1]), problem.shape[-1], _forms(problem)
     args = {
-        "inputs": operands.passed(problem.inputs, tiling.outer_and_last),
-        "outputs": operands.passed(problem.outputs, tiling.outer_and_last),
+        "inputs": operands.arguments(problem.inputs, tiling.outer_and_last),
+        "outputs": operands.arguments(problem.outputs, tiling.outer_and_last),
         "shape": outer(problem.shape, 1),
         "INPUTS": operands.forms(problem.inputs),
         "OUTPUTS": operands.output_forms(problem.outputs),
@@ -46,8 +45,8 @@ def _forms(problem: Map) -> tuple[str, ...]:
     return reached + operands.table_forms(problem)
 
 
-def _space(problem: Map, hardware: Hardware) -> dict[str, Sequence[int]]:
-    return tiling.space(tiling.choice_for(_forms(problem)) if _goes_by_rows(problem) else "lanes")
+def _space(problem: Map, hardware: Hardware) -> Space:
+    return tiling.row_space(_forms(problem)) if _goes_by_rows(problem) else tiling.space("lanes")
 
 
 KERNELS = (Kernel("kunlunxin.map", Map, plan, space=_space),)

@@ -25,7 +25,7 @@ from gems_core.plugin import (
     is_contiguous,
     strided,
 )
-from gems_kunlunxin.tiling import Shape, form
+from gems_kunlunxin.tiling import Shape, form, output_form
 
 _AS_INT16 = (("bitcast.int16.bfloat16", "{0}"),)
 _NO_FOLDS = tuple((f"fold_{name}", "{0}") for name in ("sum", "prod", "max", "min"))
@@ -41,17 +41,17 @@ def steps(problem: Reduce, axis: int | None) -> Steps:
     return Steps(*(body(step, _NO_FOLDS if axis is None else ()) for step in problem.steps(axis or 0)))
 
 
-def _as_held(value: Any) -> Any:
+def _bfloat16_as_int16(value: Any) -> Any:
     is_bfloat = isinstance(value, Pointer | Scratch) and value.dtype == torch.bfloat16
     return replace(value, dtype=torch.int16) if is_bfloat else value
 
 
-def passed(views: Iterable[View], arrange: Callable[[Shape], Shape] = tuple) -> tuple[Strided, ...]:
-    return tuple(Strided(x.kind, _as_held(x.base), arrange(x.strides)) for x in map(strided, views))
+def arguments(views: Iterable[View], arrange: Callable[[Shape], Shape] = tuple) -> tuple[Strided, ...]:
+    return tuple(Strided(x.kind, _bfloat16_as_int16(x.base), arrange(x.strides)) for x in map(strided, views))
 
 
 def scalars(problem: Map | Reduce) -> tuple[Any, ...]:
-    return tuple(map(_as_held, body_scalars(problem)))
+    return tuple(map(_bfloat16_as_int16, body_scalars(problem)))
 
 
 def forms(views: Iterable[View], axis: int = -1) -> tuple[str, ...]:
@@ -60,8 +60,7 @@ def forms(views: Iterable[View], axis: int = -1) -> tuple[str, ...]:
 
 
 def output_forms(views: Iterable[View]) -> tuple[str, ...]:
-    """Only an output of one element has a stride of zero."""
-    return tuple(form(x.layout.strides[-1] or 1) for x in views)
+    return tuple(output_form(x.layout.strides[-1]) for x in views)
 
 
 def table_forms(problem: Map | Reduce) -> tuple[str, ...]:

@@ -15,20 +15,21 @@ from gems_core.plugin import formulas
 
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
+_BFLOAT16_NAN = 0x7FC0
 
 
 def _isnan(x: ex.Expr) -> ex.Expr:
     return (ex.as_bits(x) & _MAGNITUDE) > _INFINITY
 
 
-def _rank(x: ex.Expr) -> ex.Expr:
+def _ordered(x: ex.Expr) -> ex.Expr:
     """An integer that orders as the number `x` does, and is the same for both zeros."""
     magnitude = ex.as_bits(x) & _MAGNITUDE
     return ex.where(ex.signbit(x), -magnitude, magnitude)
 
 
 def _comparison(holds: Callable[[ex.Expr, ex.Expr], ex.Expr]) -> Callable[[ex.Expr, ex.Expr], ex.Expr]:
-    return lambda x, y: holds(_rank(x), _rank(y)) & ~(_isnan(x) | _isnan(y))
+    return lambda x, y: holds(_ordered(x), _ordered(y)) & ~(_isnan(x) | _isnan(y))
 
 
 def _flipped(bits: ex.Expr) -> ex.Expr:
@@ -36,9 +37,11 @@ def _flipped(bits: ex.Expr) -> ex.Expr:
     return bits ^ ((bits >> 31) & _MAGNITUDE)
 
 
-def _fold_floats(fold: str, winner: int) -> Callable[[ex.Expr, int], ex.Expr]:
+def _fold_floats(fold: str, nan_key: int) -> Callable[[ex.Expr, int], ex.Expr]:
+    """The extreme of floats, as `fold` of integers. NaN gets `nan_key`, which beats every other."""
+
     def formula(x: ex.Expr, axis: int) -> ex.Expr:
-        keys = ex.where(_isnan(x), winner, _flipped(ex.as_bits(x)))
+        keys = ex.where(_isnan(x), nan_key, _flipped(ex.as_bits(x)))
         return ex.bitcast(_flipped(ex.Expr(fold, keys.dtype, [keys], axis)), x.dtype)
 
     return formula
@@ -51,7 +54,7 @@ def _from_bfloat16(x: ex.Expr) -> ex.Expr:
 def _to_bfloat16(x: ex.Expr) -> ex.Expr:
     bits = ex.as_bits(x)
     to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return ex.bitcast(ex.cast(ex.where(_isnan(x), 0x7FC0, to_even), torch.int16), torch.bfloat16)
+    return ex.bitcast(ex.cast(ex.where(_isnan(x), _BFLOAT16_NAN, to_even), torch.int16), torch.bfloat16)
 
 
 PRIMITIVES: dict[str, str | Callable[..., ex.Expr]] = {

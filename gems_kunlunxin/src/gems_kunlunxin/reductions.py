@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gems_core.plugin import (
@@ -18,9 +18,9 @@ from gems_core.plugin import (
     split_rows,
 )
 from gems_kunlunxin import maps, operands, tiling
-from gems_kunlunxin.chip import CORES, ELEMENT_OPTIONS, MAX_REDUCED_LANES
+from gems_kunlunxin.chip import CORES, ELEMENT_OPTIONS
 from gems_kunlunxin.kernels import loops
-from gems_kunlunxin.tiling import COMPUTED_WIDTH, SHORT_COLUMNS, STEPS_PER_PART, Shape, outer, outer_and_last
+from gems_kunlunxin.tiling import SHORT_COLUMNS, Shape, Space, outer, outer_and_last
 
 
 class Stage(NamedTuple):
@@ -56,7 +56,7 @@ def _method(problem: Reduce) -> Callable[[Reduce, Hardware, Config], Stage]:
     return _short if problem.reduced[-1] <= SHORT_COLUMNS[-1] else _long
 
 
-def _shared(problem: Reduce) -> dict[str, Any]:
+def _common_args(problem: Reduce) -> dict[str, Any]:
     return {"scalars": operands.scalars(problem), "WIDE": problem.wide}
 
 
@@ -69,11 +69,11 @@ def _long(problem: Reduce, hardware: Hardware, config: Config) -> Stage:
     def launch(part: Reduce) -> Launch:
         inputs, outputs = operands.forms(part.inputs), operands.output_forms(part.outputs)
         args = {
-            **_shared(part),
-            "inputs": operands.passed(part.inputs),
-            "row_inputs": operands.passed(part.row_inputs),
-            "outputs": operands.passed(part.outputs),
-            "row_outputs": operands.passed(part.row_outputs),
+            **_common_args(part),
+            "inputs": operands.arguments(part.inputs),
+            "row_inputs": operands.arguments(part.row_inputs),
+            "outputs": operands.arguments(part.outputs),
+            "row_outputs": operands.arguments(part.row_outputs),
             "rows": part.rows,
             "layers": layers,
             "kept": part.kept,
@@ -90,15 +90,15 @@ def _long(problem: Reduce, hardware: Hardware, config: Config) -> Stage:
 
 def _short(problem: Reduce, hardware: Hardware, config: Config) -> Stage:
     """Tiles of several rows, or parts of rows. Every load is clamped, and none is masked."""
-    columns = next((columns for columns in SHORT_COLUMNS if columns >= problem.length), SHORT_COLUMNS[-1])
-    height, parts = MAX_REDUCED_LANES // columns, ceil_div(problem.length, columns)
+    height, columns = tiling.short_tile(problem.length)
+    parts = ceil_div(problem.length, columns)
 
     def launch(part: Reduce) -> Launch:
         args = {
-            **_shared(part),
-            "inputs": operands.passed(part.inputs),
-            "row_inputs": operands.passed(part.row_inputs),
-            "row_outputs": operands.passed(part.row_outputs),
+            **_common_args(part),
+            "inputs": operands.arguments(part.inputs),
+            "row_inputs": operands.arguments(part.row_inputs),
+            "row_outputs": operands.arguments(part.row_outputs),
             "total": parts * part.rows,
             "rows": part.rows,
             "length": part.length,
@@ -118,9 +118,7 @@ def _short(problem: Reduce, hardware: Hardware, config: Config) -> Stage:
 def _across(problem: Reduce, hardware: Hardware, config: Config) -> Stage:
     """The results are neighbours in memory: join runs of them lane by lane, with no reduction at all."""
     rank, runs, length = len(problem.kept), math.prod(problem.kept[:-1]), problem.kept[-1]
-    most, width = max(problem.length // STEPS_PER_PART, 1), max(problem.width, COMPUTED_WIDTH)
-    lanes = tiling.row_block(runs * most, length, width, ["run"], hardware, config)
-    parts = min(most, ceil_div(hardware.compute_units, runs * ceil_div(length, lanes)))
+    lanes, parts = tiling.lanes_and_parts(problem, hardware, config)
 
     def last_kept_axis_last(strides: Shape) -> Shape:
         return (*outer(strides[:rank]), *strides[rank:], strides[rank - 1])
@@ -129,10 +127,10 @@ def _across(problem: Reduce, hardware: Hardware, config: Config) -> Stage:
         inputs, row_inputs = operands.forms(part.inputs, rank - 1), operands.forms(part.row_inputs)
         row_outputs = operands.output_forms(part.row_outputs)
         args = {
-            **_shared(part),
-            "inputs": operands.passed(part.inputs, last_kept_axis_last),
-            "row_inputs": operands.passed(part.row_inputs, outer_and_last),
-            "row_outputs": operands.passed(part.row_outputs, outer_and_last),
+            **_common_args(part),
+            "inputs": operands.arguments(part.inputs, last_kept_axis_last),
+            "row_inputs": operands.arguments(part.row_inputs, outer_and_last),
+            "row_outputs": operands.arguments(part.row_outputs, outer_and_last),
             "runs": runs,
             "depth": part.length,
             "parts": parts,
@@ -149,7 +147,7 @@ def _across(problem: Reduce, hardware: Hardware, config: Config) -> Stage:
     return Stage(parts, launch)
 
 
-def _space(problem: Reduce, hardware: Hardware) -> dict[str, Sequence[int]]:
+def _space(problem: Reduce, hardware: Hardware) -> Space:
     choices: dict[object, list[str]] = {_across: ["vectors"], _long: ["reduced_lanes"], _short: []}
     return tiling.space(*choices[_method(problem)])
 

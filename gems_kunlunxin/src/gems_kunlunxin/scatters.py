@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from gems_core.plugin import (
 from gems_kunlunxin import tiling
 from gems_kunlunxin.chip import CORES
 from gems_kunlunxin.kernels import scatters
-from gems_kunlunxin.tiling import form, outer
+from gems_kunlunxin.tiling import Space, form, outer, output_form
 
 _ROWS = "kunlunxin.scatter_rows"
 _INFINITY_BITS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000}
@@ -38,7 +37,7 @@ _FEWEST_PARTS = 4
 def plan_rows(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
     """A program for each update and row; that of a target's first update does all the target's work."""
     if problem.dtype not in hardware.dtypes:
-        return _lacking(problem)
+        return _no_such_dtype(problem)
     rows, length = math.prod(problem.columns[:-1]), problem.columns[-1]
     sparse = problem.updates * rows * _CELLS_PER_PROGRAM <= problem.targets * problem.row_length
     if not (sparse or tiling.goes_by_rows(_ROWS, length, problem.width, config)):
@@ -54,7 +53,7 @@ def plan_rows(problem: Scatter, hardware: Hardware, config: Config) -> Plan | De
         runs = {"keys": sort.sorted_keys, "order": sort.order, "ends": ends}
     forms = _forms(problem)
     args = {
-        **_values(problem),
+        **_value_args(problem),
         **runs,
         "rows": rows,
         "out_step": out_columns[-1],
@@ -78,7 +77,7 @@ def plan_rows(problem: Scatter, hardware: Hardware, config: Config) -> Plan | De
 def plan_elements(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
     """A lane for each output element, in memory order, which fetches the updates of its target."""
     if problem.dtype not in hardware.dtypes:
-        return _lacking(problem)
+        return _no_such_dtype(problem)
     out_groups, _, out_columns = problem.split(problem.out)
     source_groups, update_stride, source_columns = problem.split(problem.source)
     shape, out_strides, source_strides, target_strides = tiling.in_memory_order(
@@ -92,7 +91,7 @@ def plan_elements(problem: Scatter, hardware: Hardware, config: Config) -> Plan 
     steps: list[Launch | Sort] = [keying, sort, _searching(problem, sort, starts, False, hardware, config)]
     cells, parts = problem.targets * problem.row_length, _parts(problem, hardware)
     args = {
-        **_values(problem),
+        **_value_args(problem),
         "partials": None,
         "order": sort.order,
         "starts": starts,
@@ -105,7 +104,7 @@ def plan_elements(problem: Scatter, hardware: Hardware, config: Config) -> Plan 
         "target_strides": target_strides,
     }
     if parts > 1:
-        dtype = word_dtype(problem.accumulator.itemsize) if _compares(problem) else problem.accumulator
+        dtype = word_dtype(problem.accumulator.itemsize) if _is_extreme(problem) else problem.accumulator
         args["partials"] = Scratch("partials", dtype, parts * cells)
         folding = {name: value for name, value in args.items() if name not in ("out", "SELF")}
         steps.append(tiling.over_elements(scatters.fold_parts, parts * cells, folding, hardware, config))
@@ -114,11 +113,11 @@ def plan_elements(problem: Scatter, hardware: Hardware, config: Config) -> Plan 
     return tiling.plan_of(steps, hardware)
 
 
-def _lacking(problem: Scatter) -> Decline:
+def _no_such_dtype(problem: Scatter) -> Decline:
     return Decline(f"the hardware has no {problem.dtype}")
 
 
-def _compares(problem: Scatter) -> bool:
+def _is_extreme(problem: Scatter) -> bool:
     return problem.reduce in ("amax", "amin")
 
 
@@ -128,24 +127,24 @@ def _parts(problem: Scatter, hardware: Hardware) -> int:
     if problem.reduce == "assign" or (problem.reduce == "prod" and problem.dtype.is_floating_point):
         return 1
     spare_lanes = hardware.compute_units * hardware.preferred_tile // (problem.targets * problem.row_length)
-    crowd = problem.count // problem.extent
-    if crowd < _FEWEST_PARTS**2 or spare_lanes < _FEWEST_PARTS:
+    updates_per_target = problem.count // problem.extent
+    if updates_per_target < _FEWEST_PARTS**2 or spare_lanes < _FEWEST_PARTS:
         return 1
-    return spare_lanes if spare_lanes**2 <= crowd else _isqrt(crowd)
+    return spare_lanes if spare_lanes**2 <= updates_per_target else _isqrt(updates_per_target)
 
 
 def _isqrt(number: int) -> int:
-    """``math.isqrt`` from 1 to 2^48, which itself would tie a plan to one size. This is Newton's method."""
+    """``math.isqrt`` from 1 to 2^48, by Newton's method: the built-in one would pin a template's sizes."""
     root = 1 << (number.bit_length() + 1) // 2
     for _ in range(4):
         root = (root + number // root) // 2
     return min(root, number // root)
 
 
-def _values(problem: Scatter) -> dict[str, Any]:
+def _value_args(problem: Scatter) -> dict[str, Any]:
     """Floats are compared, and bfloat16 is converted, as integers: the chip gets NaN wrong in both."""
-    bfloat = problem.dtype == torch.bfloat16 and not _compares(problem)
-    infinity = _INFINITY_BITS.get(problem.dtype, 0) if _compares(problem) else 0
+    bfloat = problem.dtype == torch.bfloat16 and not _is_extreme(problem)
+    infinity = _INFINITY_BITS.get(problem.dtype, 0) if _is_extreme(problem) else 0
     stored = word_dtype(problem.width) if bfloat or infinity else problem.dtype
     return {
         "out": Pointer("out", stored),
@@ -193,11 +192,11 @@ def _searching(
 
 def _forms(problem: Scatter) -> list[str]:
     """Of the output and the source."""
-    return [form(problem.out.strides[-1] or 1), form(problem.source.strides[-1])]
+    return [output_form(problem.out.strides[-1]), form(problem.source.strides[-1])]
 
 
-def _row_space(problem: Scatter, hardware: Hardware) -> dict[str, Sequence[int]]:
-    return tiling.space(tiling.choice_for(_forms(problem)))
+def _row_space(problem: Scatter, hardware: Hardware) -> Space:
+    return tiling.row_space(_forms(problem))
 
 
 KERNELS = (

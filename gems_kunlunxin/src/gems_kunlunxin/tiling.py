@@ -6,6 +6,7 @@ since the compiler itself deals a grid's programs out to the clusters.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from gems_core.plugin import (
     Hardware,
     Launch,
     Plan,
+    Reduce,
     Sort,
+    Truth,
     ceil_div,
     next_power_of_2,
 )
@@ -31,15 +34,16 @@ from gems_kunlunxin.chip import (
 )
 
 Shape = tuple[int, ...]
+Space = dict[str, Sequence[int]]
 
 WIDEST_WORD = 8
 COMPUTED_WIDTH = 4
 """Narrower elements are widened to this before any arithmetic."""
 SHORT_COLUMNS = (16, MAX_REDUCED_LANES // CORES)
 """The widths of a tile that reduces several rows."""
-STEPS_PER_PART = 64
 SHORTEST_RUN_BYTES = 4 * VECTOR_BYTES
 SHORT_ROWS = Decline("the rows are too short to get a program each")
+_LEAST_TERMS_IN_A_PART = 64
 
 
 def _powers_of_2(least: int, most: int) -> tuple[int, ...]:
@@ -55,12 +59,16 @@ _CHOICES = {
 _DEFAULTS = {"vectors": (1, 8, 32), "lanes": (16, 64), "reduced_lanes": (16, 128)}
 
 
-def space(*names: str) -> dict[str, Sequence[int]]:
+def space(*names: str) -> Space:
     return {name: _CHOICES[name] for name in names}
 
 
-def element_space(problem: object, hardware: Hardware) -> dict[str, Sequence[int]]:
+def element_space(problem: object, hardware: Hardware) -> Space:
     return space("lanes")
+
+
+def row_space(forms: Sequence[str]) -> Space:
+    return space(_choice_for(forms))
 
 
 def block(name: str, unit: int, rows: int, length: int, hardware: Hardware, config: Config) -> int:
@@ -88,12 +96,17 @@ def form(step: int) -> str:
     return "run" if step == 1 else "stepped" if step else "same"
 
 
-def choice_for(forms: Sequence[str]) -> str:
+def output_form(step: int) -> str:
+    """As `form`. Only an output of one element has a step of zero."""
+    return form(step or 1)
+
+
+def _choice_for(forms: Sequence[str]) -> str:
     """The tuning choice that sizes the blocks of rows in these forms."""
     return "lanes" if "stepped" in forms else "vectors"
 
 
-def options_for(forms: Sequence[str]) -> Mapping[str, Any]:
+def _options_for(forms: Sequence[str]) -> Mapping[str, Any]:
     """Forms are compile-time constants, so each binary has one set of options, as the launch cache needs."""
     return ELEMENT_OPTIONS if "stepped" in forms else BROADCAST_OPTIONS if "same" in forms else RUN_OPTIONS
 
@@ -116,9 +129,23 @@ def in_memory_order(shape: Shape, *strides: Shape) -> list[Shape]:
 def row_block(
     rows: int, length: int, width: int, forms: Sequence[str], hardware: Hardware, config: Config
 ) -> int:
-    name = choice_for(forms)
+    name = _choice_for(forms)
     unit = CORES * VECTOR_BYTES // width if name == "vectors" else CORES
     return block(name, unit, rows, length, hardware, config)
+
+
+def short_tile(length: int) -> tuple[int, int]:
+    """The rows and the columns of a tile that reduces several rows. It holds `length` terms if any does."""
+    columns = next((columns for columns in SHORT_COLUMNS if columns >= length), SHORT_COLUMNS[-1])
+    return MAX_REDUCED_LANES // columns, columns
+
+
+def lanes_and_parts(problem: Reduce | Truth, hardware: Hardware, config: Config) -> tuple[int, int]:
+    """For a lane to each result: a program's lanes, and how many programs share each result's terms."""
+    runs, length = math.prod(problem.kept[:-1]), problem.kept[-1]
+    most, width = max(problem.length // _LEAST_TERMS_IN_A_PART, 1), max(problem.width, COMPUTED_WIDTH)
+    lanes = row_block(runs * most, length, width, ["run"], hardware, config)
+    return lanes, min(most, ceil_div(hardware.compute_units, runs * ceil_div(length, lanes)))
 
 
 def grid(programs: int) -> tuple[int]:
@@ -132,7 +159,7 @@ def over_rows(
     """One program for each chunk of `lanes` in each row."""
     chunks = ceil_div(length, lanes)
     sized = {**args, "length": length, "chunks": (rows, chunks), "BLOCK": lanes}
-    return Launch(kernel, grid(rows * chunks), sized, options_for(forms))
+    return Launch(kernel, grid(rows * chunks), sized, _options_for(forms))
 
 
 def over_elements(
@@ -145,6 +172,7 @@ def over_elements(
 
 
 def plan_of(steps: Sequence[Launch | Sort], hardware: Hardware) -> Plan | Decline:
+    """The plan of `steps`, unless a grid is too large."""
     if any(isinstance(step, Launch) and step.grid[0] > hardware.max_programs for step in steps):
         return Decline("the problem needs more programs than a grid can number")
     return Plan(steps)

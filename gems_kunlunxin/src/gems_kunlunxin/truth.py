@@ -6,7 +6,7 @@ No stage reduces in a loop, since the compiler mishandles the tail of such a loo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,7 +34,7 @@ from gems_core.plugin import (
 from gems_kunlunxin import copies, tiling
 from gems_kunlunxin.chip import CORES, ELEMENT_OPTIONS, MAX_REDUCED_LANES, RUN_OPTIONS
 from gems_kunlunxin.kernels import truth
-from gems_kunlunxin.tiling import SHORT_COLUMNS, STEPS_PER_PART
+from gems_kunlunxin.tiling import SHORT_COLUMNS, Space
 
 _WORD = 4
 """Narrow elements are read in words of the vector unit's integer width."""
@@ -105,11 +105,11 @@ def _reading(problem: Truth, source: Memory, packed: int) -> dict[str, Any]:
         "shape": shape[first:],
         "strides": tuple(stride // packed for stride in strides[first:]),
         "FIELDS": packed,
-        **_test(problem),
+        **_common_args(problem),
     }
 
 
-def _test(problem: Truth) -> dict[str, Any]:
+def _common_args(problem: Truth) -> dict[str, Any]:
     return {"MAGNITUDE": problem.magnitude, "EVERY": problem.every, "WIDE": problem.wide}
 
 
@@ -137,8 +137,7 @@ def _short(problem: Truth, source: Memory) -> Stage:
     """Many short rows: tiles of whole rows. Rows are never masked; a last, partial tile is clamped."""
     rows, packed = math.prod(problem.shape[:-1]), _packing(problem)
     length = problem.reduced[-1] // packed
-    columns = next(columns for columns in SHORT_COLUMNS if columns >= length)
-    height = MAX_REDUCED_LANES // columns
+    height, columns = tiling.short_tile(length)
     args = {**_reading(problem, source, packed), "length": length, "ROWS": height, "COLUMNS": columns}
     whole = rows // height * height if args["step"] == 1 and len(args["shape"]) == 1 else 0
 
@@ -158,11 +157,9 @@ def _short(problem: Truth, source: Memory) -> Stage:
 def _across(problem: Truth, source: Memory, hardware: Hardware, config: Config) -> Stage:
     """The results are neighbours in memory: fold runs of them together, with no reduction at all."""
     rows, length = math.prod(problem.kept[:-1]), problem.kept[-1]
-    most = max(problem.length // STEPS_PER_PART, 1)
-    lanes = tiling.row_block(rows * most, length, max(problem.width, _WORD), ["run"], hardware, config)
-    parts = min(most, ceil_div(hardware.compute_units, rows * ceil_div(length, lanes)))
+    lanes, parts = tiling.lanes_and_parts(problem, hardware, config)
     args = {
-        **_test(problem),
+        **_common_args(problem),
         "source": source,
         "rows": rows,
         "depth": problem.length,
@@ -180,7 +177,7 @@ def _across(problem: Truth, source: Memory, hardware: Hardware, config: Config) 
     return Stage(parts, launches, parts_first=True)
 
 
-def _space(problem: Truth, hardware: Hardware) -> dict[str, Sequence[int]]:
+def _space(problem: Truth, hardware: Hardware) -> Space:
     if _results_are_neighbours(problem):
         return tiling.space("vectors")
     return {} if _is_short(problem) else tiling.space("reduced_lanes")
