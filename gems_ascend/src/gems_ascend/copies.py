@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from gems_ascend import tuning
 from gems_ascend.kernels import copies
-from gems_ascend.tiling import Buffer, Footprint, choose, innermost, long_axes
+from gems_ascend.tiling import WIDEST_WORD, Buffer, Footprint, choose_tiling, innermost, long_axes
 from gems_core.plugin import (
     Config,
     Copy,
@@ -23,8 +23,7 @@ from gems_core.plugin import (
     word_dtype,
 )
 
-# The vector unit has few instructions for 8-byte integers.
-WIDEST_WORD = 4
+# On-chip bytes for each element, to choose between the fill and the source under a mask.
 _SELECT_BYTES = 8
 
 
@@ -61,7 +60,8 @@ def _launch(problem: Copy, out_start: int, hardware: Hardware, config: Config) -
     if mask:
         buffers.append(Buffer(mask.strides, 1))
     footprint = Footprint(buffers, _SELECT_BYTES if mask else 0)
-    tiling = choose(problem.shape, innermost(axes, problem.out.strides), axes, footprint, hardware, config)
+    column_axis = innermost(axes, problem.out.strides)
+    tiling = choose_tiling(problem.shape, column_axis, axes, footprint, hardware, config)
     shape, shifts = tiling.arrange(problem.shape, 1), tiling.arrange(problem.shifts)
     # No tile crosses the point where an axis wraps.
     inner = (

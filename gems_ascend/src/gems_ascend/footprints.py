@@ -14,6 +14,7 @@ _EXPANSION_BYTES = 16
 _NARROWING_BYTES = 512
 # For a read from a table it computes the 64-bit addresses apart, from a second copy of the indices.
 _TABLE_BYTES = 32
+# The primitives whose instructions take a constant as a scalar, and not as a tile.
 _TAKE_SCALARS = ("add", "sub", "mul", "maximum", "minimum", "where")
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from gems_ascend import indexed, tuning
-from gems_ascend.copies import WIDEST_WORD
 from gems_ascend.kernels import gathers
-from gems_ascend.tiling import Buffer, innermost, long_axes
+from gems_ascend.tiling import WIDEST_WORD, Buffer, innermost, long_axes
 from gems_core.plugin import Config, Decline, Gather, Hardware, Plan, Pointer, word_dtype
 
 

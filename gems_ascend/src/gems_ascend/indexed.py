@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gems_ascend.tiling import Buffer, Footprint, Tiling, choose, innermost, long_axes
+from gems_ascend.tiling import Buffer, Footprint, Tiling, choose_tiling, innermost, long_axes
 from gems_core.plugin import Config, Gather, Hardware, Pointer, Scatter, ceil_div
 
 # Several tasks for each core even out their ends; a long run pays for a task's divisions.
@@ -12,6 +12,7 @@ _TASKS_PER_CORE = 4
 _LONGEST_RUN = 256
 # The scalar unit visits every lane of a tile, even those past its edges, so such tiles stay small.
 _MOST_INDIRECT_LANES = 1024
+# On-chip bytes for each element of the operand that the index reaches.
 _VALUE_BYTES = 8
 
 
@@ -36,7 +37,7 @@ def by_rows(
     )
     entries = 1 if along is None else shape[along]
     steps = [0 if along is None else layout.strides[along] for layout in (out, source, index)]
-    tiling = choose(
+    tiling = choose_tiling(
         tuple(1 if axis == along else size for axis, size in enumerate(shape)),
         innermost(row_axes, out.strides),
         row_axes,
@@ -71,7 +72,7 @@ def by_elements(
     """The tiling and arguments of a kernel in which the index and the `streamed` operand move in blocks."""
     buffers = [streamed, Buffer(problem.index.strides, problem.index_dtype.itemsize)]
     footprint = Footprint(buffers, _VALUE_BYTES, _MOST_INDIRECT_LANES)
-    tiling = choose(problem.shape, column_axis, long_axes(problem.shape), footprint, hardware, config)
+    tiling = choose_tiling(problem.shape, column_axis, long_axes(problem.shape), footprint, hardware, config)
     return tiling, {
         "counts": tiling.counts(),
         "stride": problem.stride,

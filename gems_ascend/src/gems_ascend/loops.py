@@ -10,7 +10,7 @@ from typing import Any
 from gems_ascend import tuning, walks
 from gems_ascend.footprints import reducing_bytes, working_bytes
 from gems_ascend.kernels import loops
-from gems_ascend.tiling import Buffer, Footprint, Tiling, choose, innermost, long_axes
+from gems_ascend.tiling import Buffer, Footprint, Tiling, choose_tiling, innermost, long_axes
 from gems_core.plugin import (
     Config,
     Hardware,
@@ -34,7 +34,7 @@ def _mapping(problem: Map, hardware: Hardware, config: Config) -> Launch:
     axes = long_axes(problem.shape)
     footprint = Footprint(_buffers(problem.views), working_bytes(problem.body))
     column_axis = innermost(axes, problem.outputs[0].layout.strides)
-    tiling = choose(problem.shape, column_axis, axes, footprint, hardware, config)
+    tiling = choose_tiling(problem.shape, column_axis, axes, footprint, hardware, config)
     args = {
         **_operands("input", problem.inputs, tiling),
         **_operands("output", problem.outputs, tiling),
@@ -61,8 +61,7 @@ def _operands(name: str, views: Sequence[View], tiling: Tiling) -> dict[str, Any
 def plan_reduce(problem: Reduce, hardware: Hardware, config: Config) -> Plan:
     """One launch, or up to three when there are too few results to occupy the cores."""
     tiling = _tiling(problem, hardware, config)
-    results, steps = (math.prod(counts) for counts in tiling.kept_and_reduced_counts(len(problem.kept)))
-    parts = min(steps, hardware.compute_units // results)
+    parts = tiling.parts(len(problem.kept), hardware)
     if parts <= 1 or not problem.formula.terms:
         return Plan([_reducing(problem, tiling, 1, hardware, config)])
     partial, final, elements = split_rows(problem, parts)
@@ -81,7 +80,7 @@ def _tiling(problem: Reduce, hardware: Hardware, config: Config) -> Tiling:
     lead = buffers[0].strides if buffers else (0,) * len(problem.shape)
     column_axis = innermost(reversed(axes), lead)
     if column_axis in kept:
-        buffers += _buffers(_of_the_rows(problem, problem.row_inputs + problem.row_outputs))
+        buffers += _buffers(_over_all_axes(problem, problem.row_inputs + problem.row_outputs))
         row_axes = reduced
     elif column_axis is not None and any(buffer.strides[column_axis] > 1 for buffer in buffers):
         # A2's device library cannot reduce each of several strided rows by itself.
@@ -89,10 +88,10 @@ def _tiling(problem: Reduce, hardware: Hardware, config: Config) -> Tiling:
     else:
         row_axes = kept
     footprint = Footprint(buffers, reducing_bytes(problem.steps(0), across=column_axis in kept))
-    return choose(problem.shape, column_axis, row_axes, footprint, hardware, config)
+    return choose_tiling(problem.shape, column_axis, row_axes, footprint, hardware, config)
 
 
-def _of_the_rows(problem: Reduce, views: Iterable[View]) -> list[View]:
+def _over_all_axes(problem: Reduce, views: Iterable[View]) -> list[View]:
     """Views over the kept axes, as views over all."""
     return [replace(x, layout=Layout(x.layout.strides + (0,) * len(problem.reduced))) for x in views]
 
@@ -104,8 +103,8 @@ def _reducing(problem: Reduce, tiling: Tiling, parts: int, hardware: Hardware, c
     args = {
         **_operands("input", problem.inputs, tiling),
         **_operands("output", problem.outputs, tiling),
-        **_operands("row_input", _of_the_rows(problem, problem.row_inputs), tiling),
-        **_operands("row_output", _of_the_rows(problem, problem.row_outputs), tiling),
+        **_operands("row_input", _over_all_axes(problem, problem.row_inputs), tiling),
+        **_operands("row_output", _over_all_axes(problem, problem.row_outputs), tiling),
         "ROW_OUTPUT_WALKS": tuple(
             walks.walk(None, None if kept_axis is None else x.layout.strides[kept_axis])
             for x in problem.row_outputs

@@ -48,27 +48,30 @@ def plan_matmul(problem: Matmul, hardware: Hardware, config: Config) -> Plan | D
     # 128 by 256 totals fill a cube core's buffer, and leave the vector cores room for one row of addends.
     is_light = problem.width == 2 and all(view.layout.strides[1] == 0 for view in problem.inputs)
     columns, depth = (256, 256) if is_light else (128, 256 // problem.width)
-    tiling = Tiling(_FRACTAL if problem.rows <= _FRACTAL else 128, columns, depth, programs=_cubes(hardware))
+    rows = _FRACTAL if problem.rows <= _FRACTAL else 128
+    tiling = Tiling(rows, columns, depth, programs=_cube_cores(hardware))
     return Plan([*steps, *matmul_launches(problem, hardware, tiling)])
 
 
 def plan_attention(problem: Attention, hardware: Hardware, config: Config) -> Plan | Decline:
     if refusal := _refusal(problem, hardware):
         return refusal
-    side = _side(problem)
-    tiling = Tiling(_FRACTAL if problem.queries <= _FRACTAL else side, 2 * side, programs=_cubes(hardware))
+    side = _score_tile_side(problem)
+    queries = _FRACTAL if problem.queries <= _FRACTAL else side
+    tiling = Tiling(queries, 2 * side, programs=_cube_cores(hardware))
     return Plan(attention_launches(problem, hardware, tiling))
 
 
 def plan_attention_backward(problem: AttentionBackward, hardware: Hardware, config: Config) -> Plan | Decline:
     if refusal := _refusal(problem.forward, hardware, problem.grad_out):
         return refusal
-    tiling = Tiling(_side(problem.forward), _side(problem.forward), programs=_cubes(hardware))
+    side = _score_tile_side(problem.forward)
+    tiling = Tiling(side, side, programs=_cube_cores(hardware))
     return Plan(attention_backward_launches(problem, hardware, tiling, tiling))
 
 
-def _cubes(hardware: Hardware) -> int:
-    """Each has two vector cores."""
+def _cube_cores(hardware: Hardware) -> int:
+    """`Hardware.compute_units` counts vector cores, and each cube core has two."""
     return max(hardware.compute_units // 2, 1)
 
 
@@ -81,15 +84,11 @@ def _refusal(problem: Attention, hardware: Hardware, *others: View) -> Decline |
         return NOT_ON_950
     if max(problem.depth, problem.value_depth) > _DEEPEST_HEAD:
         return Decline("a head does not fit in one tile")
-    return (
-        None
-        if all(map(_has_dense_rows, (problem.query, problem.key, problem.value, *others)))
-        else NOT_IN_ROWS
-    )
+    views = (problem.query, problem.key, problem.value, *others)
+    return None if all(map(_has_dense_rows, views)) else NOT_IN_ROWS
 
 
-def _side(problem: Attention) -> int:
-    """Of a square of scores."""
+def _score_tile_side(problem: Attention) -> int:
     head_bytes = head_side(max(problem.depth, problem.value_depth)) * problem.width
     if problem.width == 2 and head_bytes <= _SMALL_HEAD_BYTES:
         return 64

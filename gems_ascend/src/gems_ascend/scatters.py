@@ -11,7 +11,7 @@ import torch
 
 from gems_ascend import indexed, tuning
 from gems_ascend.kernels import scatters, sorted_runs
-from gems_ascend.tiling import Buffer, Footprint, Tiling, choose, innermost, long_axes
+from gems_ascend.tiling import Buffer, Footprint, Tiling, choose_tiling, innermost, long_axes
 from gems_core.plugin import (
     Config,
     Decline,
@@ -26,6 +26,7 @@ from gems_core.plugin import (
     contiguous_strides,
 )
 
+# Up to so many targets, float32 keys are exact.
 _EXACT_IN_FLOAT32 = 2**24
 # On-chip bytes for each element: of a product with alpha, of a key, and of a total on its way to a result.
 _SCALING_BYTES = 4
@@ -37,7 +38,7 @@ _BYTE_MEAN_BYTES = 512
 
 
 def plan_rows(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
-    if declined := _needs_one_writer(problem, hardware):
+    if declined := _why_not_direct(problem, hardware):
         return declined
     if problem.row_length == 1:
         return Decline("each element has an index entry of its own")
@@ -50,7 +51,7 @@ def plan_rows(problem: Scatter, hardware: Hardware, config: Config) -> Plan | De
 
 
 def plan_elements(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
-    if declined := _needs_one_writer(problem, hardware):
+    if declined := _why_not_direct(problem, hardware):
         return declined
     source = problem.source.strides
     column_axis = innermost(long_axes(problem.shape), problem.index.strides)
@@ -79,7 +80,7 @@ def plan_sorted(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
     return Plan([_keying(problem, sort, hardware, config), sort, _reducing(problem, sort, hardware, config)])
 
 
-def _needs_one_writer(problem: Scatter, hardware: Hardware) -> Decline | None:
+def _why_not_direct(problem: Scatter, hardware: Hardware) -> Decline | None:
     """Why updates cannot go straight to the output, if they cannot."""
     adds = problem.reduce == "sum" and problem.include_self and ("add", problem.dtype) in hardware.atomics
     if problem.reduce != "assign" and not adds:
@@ -108,8 +109,8 @@ def _keying(problem: Scatter, sort: Sort, hardware: Hardware, config: Config) ->
     keys = contiguous_strides(shape)
     first_targets = (*(stride // problem.count * problem.extent for stride in keys[:-1]), 0)
     buffers = [Buffer(keys, sort.keys.dtype.itemsize), Buffer(index, problem.index_dtype.itemsize)]
-    axes = long_axes(shape)
-    tiling = choose(shape, innermost(axes, keys), axes, Footprint(buffers, _KEY_BYTES), hardware, config)
+    axes, footprint = long_axes(shape), Footprint(buffers, _KEY_BYTES)
+    tiling = choose_tiling(shape, innermost(axes, keys), axes, footprint, hardware, config)
     args = {
         "keys": sort.keys,
         "counts": tiling.counts(),
@@ -131,7 +132,8 @@ def _reducing(problem: Scatter, sort: Sort, hardware: Hardware, config: Config) 
         total = _FLOAT_TOTAL_BYTES if problem.dtype.is_floating_point else _INTEGER_TOTAL_BYTES
         if problem.reduce == "mean" and problem.width == 1:
             total = _BYTE_MEAN_BYTES
-        tiling = choose(tiling.shape, tiling.column_axis, (), Footprint(buffers, total), hardware, config)
+        footprint = Footprint(buffers, total)
+        tiling = choose_tiling(tiling.shape, tiling.column_axis, (), footprint, hardware, config)
     run = indexed.run_length(problem.updates, tiling.tiles, hardware)
     args = {
         "keys": sort.sorted_keys,

@@ -12,6 +12,8 @@ from gems_core.plugin import Config, Hardware, ceil_div, next_power_of_2
 
 Shape = tuple[int, ...]
 
+# The vector unit has few instructions for 8-byte integers.
+WIDEST_WORD = 4
 # Few shapes, so that a new size seldom compiles again. Among equally good ones the first wins.
 _WIDTHS = (256, 32, 2048)
 _SHORT_ROW = 256
@@ -66,6 +68,11 @@ class Tiling:
         ones = (1,) * len(self.shape)
         return self.counts(self.shape[:kept] + ones[kept:]), self.counts(ones[:kept] + self.shape[kept:])
 
+    def parts(self, kept: int, hardware: Hardware) -> int:
+        """How many cores can share each tile of results, where the first `kept` axes are not reduced."""
+        results, steps = map(math.prod, self.kept_and_reduced_counts(kept))
+        return min(steps, hardware.compute_units // results)
+
     @property
     def tiles(self) -> int:
         return math.prod(self.counts())
@@ -84,6 +91,7 @@ class Tiling:
 
 
 def long_axes(shape: Shape) -> list[int]:
+    """Those of more than one element."""
     return [axis for axis, size in enumerate(shape) if size > 1]
 
 
@@ -92,7 +100,7 @@ def innermost(axes: Iterable[int], strides: Shape) -> int | None:
     return min(axes, key=lambda axis: abs(strides[axis]) or math.inf, default=None)
 
 
-def choose(
+def choose_tiling(
     shape: Shape,
     column_axis: int | None,
     row_axes: Iterable[int],
@@ -112,16 +120,17 @@ def choose(
     return min(candidates, key=lambda tiling: tiling.tiles * (2 if tiling.columns < _SHORT_ROW else 1))
 
 
-def _candidates(axes: Tiling, footprint: Footprint, hardware: Hardware, config: Config) -> Iterator[Tiling]:
-    flags = [axes.walk(buffer.strides) for buffer in footprint.buffers]
-    block, flat = config.get("block"), axes.row_axis is None
+def _candidates(base: Tiling, footprint: Footprint, hardware: Hardware, config: Config) -> Iterator[Tiling]:
+    """`base`, whose axes are chosen, with each size of tile that is worth trying."""
+    flags = [base.walk(buffer.strides) for buffer in footprint.buffers]
+    block, flat = config.get("block"), base.row_axis is None
     capacity = min(_capacity(flags, footprint, hardware), max(footprint.most_elements, block or 0))
     for width in (block,) if block else (_SHORT_ROW, capacity) if flat else _WIDTHS:
         columns = min(width, capacity)
         rows = 1 if flat else capacity // columns
         # A transposed operand's rows on chip are the tile's columns, and must fill a block too.
         if rows >= hardware.vector_bytes or walks.TRANSPOSED not in flags:
-            yield replace(axes, rows=rows, columns=columns)
+            yield replace(base, rows=rows, columns=columns)
 
 
 def _capacity(flags: Sequence[int], footprint: Footprint, hardware: Hardware) -> int:

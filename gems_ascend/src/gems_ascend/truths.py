@@ -8,9 +8,8 @@ from dataclasses import replace
 import torch
 
 from gems_ascend import tuning, walks
-from gems_ascend.copies import WIDEST_WORD
 from gems_ascend.kernels import truths
-from gems_ascend.tiling import Buffer, Footprint, Tiling, choose, innermost, long_axes
+from gems_ascend.tiling import WIDEST_WORD, Buffer, Footprint, Tiling, choose_tiling, innermost, long_axes
 from gems_core.plugin import (
     Config,
     Hardware,
@@ -33,9 +32,7 @@ _WORKING_BYTES = 24
 def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan:
     problem = _in_words(problem)
     out, source = Pointer("out", torch.int8), Pointer("source", word_dtype(problem.width))
-    tiling = _tiling(problem, hardware, config)
-    results, steps = (math.prod(counts) for counts in tiling.kept_and_reduced_counts(len(problem.kept)))
-    parts = min(steps, hardware.compute_units // results)
+    parts = _tiling(problem, hardware, config).parts(len(problem.kept), hardware)
     if parts <= 1:
         return Plan([_launch(problem, out, source, 1, hardware, config)])
     partial = Scratch("partial", torch.int8, parts * problem.rows)
@@ -79,7 +76,8 @@ def _tiling(problem: Truth, hardware: Hardware, config: Config) -> Tiling:
     buffers = [Buffer(source, problem.width)]
     if column_axis in kept:
         buffers.append(Buffer(_out_strides(problem), 1))
-    return choose(problem.shape, column_axis, axes, Footprint(buffers, _WORKING_BYTES), hardware, config)
+    footprint = Footprint(buffers, _WORKING_BYTES)
+    return choose_tiling(problem.shape, column_axis, axes, footprint, hardware, config)
 
 
 def _out_strides(problem: Truth) -> tuple[int, ...]:
