@@ -17,12 +17,13 @@ _STOCK_WINS_BELOW = {
     **dict.fromkeys(("pointwise", "layout", "reduction", "normalization", "native_dropout"), 2**20),
     "matmul": 2**30,  # A product's size is its number of multiplications.
 }
+_ANY_SIZE = 2**62
 
 
 @hookimpl
 def gems_backend() -> Backend:
     # Without the radix sort, long rows would get the portable one, which stock beats.
-    unbeaten = {} if hardware.knows_tritons_kernels() else {"sort": 2**62}
+    sort_on_stock = {} if hardware.is_known_triton() else {"sort": _ANY_SIZE}
     return Backend(
         name="cuda",
         device_type="cuda",
@@ -30,7 +31,7 @@ def gems_backend() -> Backend:
         probe=hardware.probe,
         hardware=hardware.of_device,
         profiles=hardware.PROFILES,
-        stock_wins_below=_STOCK_WINS_BELOW | unbeaten,
+        stock_wins_below=_STOCK_WINS_BELOW | sort_on_stock,
         tables=Path(__file__).parent / "tuning",
         cards=hardware.cards,
     )

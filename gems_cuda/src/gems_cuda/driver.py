@@ -80,7 +80,7 @@ def _enter_context(device: int) -> None:
 @functools.cache
 def _target(device: int) -> tuple[str, int, int] | None:
     """None for another vendor's device that calls itself cuda, or for a Triton that is not known."""
-    if hardware.probe() is not None or not hardware.knows_tritons_kernels():
+    if hardware.probe() is not None or not hardware.is_known_triton():
         return None
     major, minor = torch.cuda.get_device_capability(device)
     return hardware.compile_target(major * 10 + minor)
@@ -124,6 +124,7 @@ def _function(cubin: bytes, name: str, shared: int, device: int) -> ctypes.c_voi
     _enter_context(device)
     _check(cuda.cuModuleLoadData(ctypes.byref(module), cubin))
     _check(cuda.cuModuleGetFunction(ctypes.byref(function), module, name.encode()))
+    # The limit counts the kernel's static shared memory too, so 1 KiB is left for that.
     if shared > _SHARED_WITHOUT_OPTING_IN - 2**10:
         _check(cuda.cuFuncGetAttribute(ctypes.byref(static), _STATIC_SHARED_BYTES, function))
         most = (hardware.of_device(device).local_memory_bytes or 0) - static.value

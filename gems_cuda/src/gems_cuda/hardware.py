@@ -19,7 +19,7 @@ from gems_core.plugin import Card, Hardware, Unavailable
 from gems_cuda import nvml, primitives, stock
 
 _OLDEST_TRITON = (3, 4)
-# `kernels.shared_memory` leans on how Triton lays out and names its own.
+# The driver and `kernels.shared_memory` depend on how Triton lays out a kernel's parameters and memory.
 _NEWEST_KNOWN_TRITON = (3, 9)
 _OPTIONS = frozenset({"num_warps", "num_stages", "maxnreg", "debug", "sanitize_overflow", "enable_fp_fusion"})
 # Later cards have dependent launches too, but they have been tried on this one only.
@@ -48,7 +48,7 @@ def probe() -> Unavailable | None:
         return Unavailable(f"torch {torch.__version__} is not built for CUDA; install a CUDA build of torch")
     if fault := _device_fault():
         return Unavailable(fault)
-    if _triton_level() < _OLDEST_TRITON:
+    if _triton_version() < _OLDEST_TRITON:
         return Unavailable("Triton 3.4 or later is not installed; install the version that torch asks for")
     return None
 
@@ -83,7 +83,7 @@ def _driver_version() -> int:
     return version.value
 
 
-def _triton_level() -> tuple[int, int]:
+def _triton_version() -> tuple[int, int]:
     """The installed Triton's major and minor version, read without importing it."""
     # Nightly builds of torch supply it under a name of their own.
     for name in ("triton", "pytorch-triton") if importlib.util.find_spec("triton") else ():
@@ -93,9 +93,9 @@ def _triton_level() -> tuple[int, int]:
     return 0, 0
 
 
-def knows_tritons_kernels() -> bool:
+def is_known_triton() -> bool:
     """Whether it is known what parameters and shared memory the installed Triton gives a kernel."""
-    return _triton_level() <= _NEWEST_KNOWN_TRITON
+    return _triton_version() <= _NEWEST_KNOWN_TRITON
 
 
 def _options(triton: tuple[int, int], dependent_launch: bool) -> frozenset[str]:
@@ -167,7 +167,7 @@ def of_device(index: int) -> Hardware:
         card.L2_cache_size,
     )
     dependent_launch = chip.arch == _DEPENDENT_LAUNCH_ARCH and _driver_version() >= _DEPENDENT_LAUNCH_DRIVER
-    return _hardware(chip, _triton_level(), dependent_launch)
+    return _hardware(chip, _triton_version(), dependent_launch)
 
 
 def compile_target(arch: int) -> tuple[str, int, int]:
@@ -176,7 +176,7 @@ def compile_target(arch: int) -> tuple[str, int, int]:
 
 def cards() -> dict[str, Card]:
     """Each as `of_device` would find it, under a driver that has dependent launches."""
-    if not _OLDEST_TRITON <= (triton := _triton_level()) <= _NEWEST_KNOWN_TRITON:
+    if not _OLDEST_TRITON <= (triton := _triton_version()) <= _NEWEST_KNOWN_TRITON:
         return {}
     return {
         name: Card(_hardware(chip, triton, chip.arch == _DEPENDENT_LAUNCH_ARCH), compile_target(chip.arch))

@@ -27,6 +27,6 @@ _THROUGH_LIBDEVICE = (
 _FLUSHES = Decline("before Triton 3.6, this float32 function flushes subnormals to zero")
 
 
-def for_triton(level: tuple[int, int]) -> dict[str, str | Decline]:
-    flushing = _THROUGH_LIBDEVICE.split() if level < KEEPS_SUBNORMALS_FROM else ()
+def for_triton(version: tuple[int, int]) -> dict[str, str | Decline]:
+    flushing = _THROUGH_LIBDEVICE.split() if version < KEEPS_SUBNORMALS_FROM else ()
     return {**_OWN, **_FAST, **_HALVES, **{f"{name}.float32": _FLUSHES for name in flushing}}

@@ -1,4 +1,4 @@
-"""The shared memory that ``shared_bytes`` gives a program, as a few PTX instructions would leave it."""
+"""The simulator's model of the plugin's inline PTX, and of the shared memory that ``shared_bytes`` adds."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _REDUCTIONS: dict[str, tuple[np.ufunc, type]] = {
     "max.s32": (np.maximum, np.int32),
     "min.s32": (np.minimum, np.int32),
 }
+# The block's address. It is not 0, as on a card, where Triton's own shared memory comes first.
 _START = 1024
 _GARBAGE = 0x5A
 """The byte that fills the block before a kernel has written it."""

@@ -77,7 +77,10 @@ def straddle(position, elements, shape, magics, shifts, VECTOR: tl.constexpr, WI
 
 @triton.jit
 def bridge(source, first, last, before, step, VECTOR: tl.constexpr):
-    """The elements from `first` on for `before` lanes, then those that lead up to `last`. No `step` is 1."""
+    """The elements from `first` on for `before` lanes, then those that lead up to `last`.
+
+    A `step` of None stands for 1.
+    """
     lane = tl.arange(0, VECTOR)[None, :]
     early = (lane == 0) | ((lane < VECTOR - 1) & (lane < before))
     if step is None:

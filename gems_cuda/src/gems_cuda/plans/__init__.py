@@ -1,4 +1,4 @@
-"""The planners. Each problem's kernels are asked in order, and the last takes whatever is left."""
+"""The planners. Each problem's kernels are asked in this order, and then the core's portable ones."""
 
 from gems_core.plugin import (
     Attention,

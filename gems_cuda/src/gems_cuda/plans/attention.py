@@ -30,7 +30,7 @@ _TILES: dict[int, tuple[Tile, Tile, Tile]] = {
 }
 _DECODING: Tile = (16, 128, 4, 2)
 _LEAST_STEPS_IN_A_PART = 2
-_ROOMY_SHARED_BYTES = 160 * 2**10
+_LEAST_SHARED_BYTES = 160 * 2**10
 STOCK_WINS = "cuDNN and FlashAttention are faster"
 NO_TILES = "its tiles are for 16-bit floats, heads of up to 256 and the shared memory of an A100"
 
@@ -64,9 +64,10 @@ def plan_backward(problem: AttentionBackward, hardware: Hardware, config: Config
 
 
 def _tiles(problem: Attention, hardware: Hardware) -> tuple[Tile, Tile, Tile] | None:
-    if problem.width != 2 or (hardware.local_memory_bytes or 0) < _ROOMY_SHARED_BYTES:
+    if problem.width != 2 or (hardware.local_memory_bytes or 0) < _LEAST_SHARED_BYTES:
         return None
-    return _TILES.get(max(head_side(max(problem.depth, problem.value_depth)) * problem.width, min(_TILES)))
+    head_bytes = head_side(max(problem.depth, problem.value_depth)) * problem.width
+    return _TILES.get(max(head_bytes, min(_TILES)))
 
 
 def _tiling(tile: Tile, config: Config) -> Tiling:

@@ -57,7 +57,7 @@ def plan_count(problem: Count, hardware: Hardware, config: Config) -> Plan:
         Launch(compactions.sum_counts, (1,), summing, tiling.options(32)),
     ]
     slower = None if "shared_bytes" in hardware.options else "only the portable kernel could compact"
-    return Plan(tiling.chained(steps, hardware), slower)
+    return Plan(tiling.with_pdl(steps, hardware), slower)
 
 
 def plan_compaction(problem: Compaction, hardware: Hardware, config: Config) -> Plan | Decline:

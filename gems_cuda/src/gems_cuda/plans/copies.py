@@ -36,7 +36,7 @@ def stream_space(problem: Copy, hardware: Hardware) -> Space:
     return {"warps": (4, 8), "unroll": (1, 2, 4), "policy": ("", "evict_first")}
 
 
-def widened(problem: Move, hardware: Hardware) -> Move:
+def in_wider_words(problem: Move, hardware: Hardware) -> Move:
     """`problem` on 32-bit words or wider if its layout allows; a small one only if whole vectors result."""
     vectors = problem.in_words(VECTOR_BYTES)
     if vectors.width == VECTOR_BYTES:
@@ -98,7 +98,7 @@ def ragged_stream(
 
 
 def plan_stream(problem: Copy, hardware: Hardware, config: Config) -> Plan:
-    problem, mirror = _mirrored_words(widened(problem, hardware))
+    problem, mirror = _mirrored_words(in_wider_words(problem, hardware))
     width, mask, turn = problem.width, problem.mask, problem.shifts[-1]
     plain = not (mask or mirror or problem.rotation)
     is_memcpy = plain and not turn and problem.out.strides == problem.source.strides == (1,)

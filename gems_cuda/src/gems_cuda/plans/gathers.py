@@ -20,7 +20,7 @@ from gems_core.plugin import (
 )
 from gems_cuda.kernels import gathers
 from gems_cuda.plans import tiling
-from gems_cuda.plans.copies import ragged_stream, ragged_vector, stream, widened
+from gems_cuda.plans.copies import in_wider_words, ragged_stream, ragged_vector, stream
 from gems_cuda.plans.tiling import VECTOR_BYTES, WORD_BYTES, Space
 
 STAGED = "cuda.gather_staged"
@@ -46,7 +46,7 @@ def direct_space(problem: Gather, hardware: Hardware) -> Space:
 
 
 def plan_direct(problem: Gather, hardware: Hardware, config: Config) -> Plan:
-    problem = widened(problem, hardware)
+    problem = in_wider_words(problem, hardware)
     width, by_rows = problem.width, problem.index.strides[-1] == 0
     indexing = {
         "index": Pointer("index", problem.index_dtype),

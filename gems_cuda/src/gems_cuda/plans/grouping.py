@@ -1,4 +1,4 @@
-"""The steps that bring each target's updates together, in one of three ways."""
+"""The steps that bring each target's updates together: by ranking, a counting sort or a stable sort."""
 
 from __future__ import annotations
 
@@ -13,10 +13,14 @@ from gems_cuda.plans.tiling import Shape
 from gems_cuda.plans.traits import needs_fixed_order
 
 _BUCKET_BLOCK = 1024
+# The most programs of the first phase, which reads the index and finds whether it is sorted already.
 _SURVEYORS = 512
+# The most counters for one target.
 _MOST_SPREAD = 8
 _MOST_PASSES = 8
+# With more targets, a counting sort would mostly scan empty counters.
 _MOST_TARGETS_PER_UPDATE = 16
+# Ranking compares each update with every other, so it takes only a few.
 _MOST_RANKED_PER_UNIT = 32
 _RANKED_TOGETHER = 8
 

@@ -25,8 +25,8 @@ from gems_cuda.plans.tiling import WARP, WORD_BYTES, Shape, Space
 
 GATHER = "cuda.gather_lines"
 SCATTER = "cuda.scatter_lines"
-_MOST_PARTS = 3
-_MOST_SHARES = 4
+# The most programs that share one line: a scatter's by its cells, and a gather's by its picks.
+_MOST_PARTS, _MOST_SHARES = 3, 4
 _NOT_ALONG = "the output, the index and the source do not run along the indexed axis"
 
 

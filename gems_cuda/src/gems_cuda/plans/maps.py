@@ -23,7 +23,7 @@ from gems_cuda.plans import tiling, views
 from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
 
 TRANSPOSED = "cuda.map_transposed"
-AT_THE_FLOOR = "stock PyTorch is as fast on dense operands of one dtype"
+STOCK_KEEPS_UP = "stock PyTorch is as fast on dense operands of one dtype"
 _LEAST_TRANSPOSED_SIDE = 8
 # More would leave registers for few threads.
 _MOST_BYTES_IN_A_LANE = 128
@@ -110,7 +110,7 @@ def _stock_keeps_up(problem: Map) -> str | None:
     narrows = (
         read == {torch.float32} and written in (torch.float16, torch.bfloat16) and len(problem.inputs) == 1
     )
-    return AT_THE_FLOOR if read <= {written} or narrows or (len(read) == 1 and tests) else None
+    return STOCK_KEEPS_UP if read <= {written} or narrows or (len(read) == 1 and tests) else None
 
 
 def transposed_space(problem: Map, hardware: Hardware) -> Space:
@@ -118,8 +118,8 @@ def transposed_space(problem: Map, hardware: Hardware) -> Space:
 
 
 def plan_transposed(problem: Map, hardware: Hardware, config: Config) -> Plan | Decline:
-    turned = [view for view in problem.inputs if view.width and view.layout.strides[-1] > 1]
-    strides = (enumerate(view.layout.strides[:-1]) for view in turned)
+    transposed_inputs = [view for view in problem.inputs if view.width and view.layout.strides[-1] > 1]
+    strides = (enumerate(view.layout.strides[:-1]) for view in transposed_inputs)
     axis = next((axis for each in strides for axis, stride in each if stride == 1), None)
     if axis is None:
         return Decline("no input runs along another axis than the output")

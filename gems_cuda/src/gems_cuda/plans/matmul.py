@@ -23,12 +23,13 @@ from gems_cuda.plans.tiling import Space
 CUBLAS_WINS = "cuBLAS is as fast on this product"
 # Narrow loads beat a copy only for a factor that is read once or twice, in a short loop.
 _MOST_LINES_WITHOUT_A_COPY, _MOST_DEPTH_WITHOUT_A_COPY = 128, 512
+# The scratch for padded copies. A larger product is taken a slice at a time.
 _SLICE_BYTES = 2**28
 _LEAST_STEPS_IN_A_PART = 8
 _LEAST_SIDE = 64
 _LEAST_SIDE_FOR_A_COPY = 512
 _LEAST_MULTIPLICATIONS = 2**30
-_BRIEF_DEPTH = 1024
+_SHORT_DEPTH = 1024
 
 
 class Tile(NamedTuple):
@@ -49,7 +50,7 @@ def plan(problem: Matmul, hardware: Hardware, config: Config) -> Plan:
         tiling = _tiling(problem, False, hardware, config)
         return Plan(matmul_launches(problem, hardware, tiling), slower=CUBLAS_WINS)
     left, right = _how_read(problem)
-    is_ours = _slows_cublas(problem) and (left == right == "whole" or _repays_a_copy(problem, hardware))
+    beats_cublas = _slows_cublas(problem) and (left == right == "whole" or _repays_a_copy(problem, hardware))
     if right == "copied" and (left != "copied" or problem.columns > problem.rows):
         problem, left, right = problem.transposed(), right, left
     tiling = _tiling(problem, "narrowly" in (left, right), hardware, config)
@@ -58,7 +59,7 @@ def plan(problem: Matmul, hardware: Hardware, config: Config) -> Plan:
     else:
         steps = matmul_launches(problem, hardware, tiling)
     # A program can forbid split sums, and only cuBLAS is told of that.
-    return Plan(steps, slower=None if is_ours and tiling.parts == 1 else CUBLAS_WINS)
+    return Plan(steps, slower=None if beats_cublas and tiling.parts == 1 else CUBLAS_WINS)
 
 
 def _slows_cublas(problem: Matmul) -> bool:
@@ -81,7 +82,7 @@ def _repays_a_copy(problem: Matmul, hardware: Hardware) -> bool:
 
 
 def _has_few_tiles(problem: Matmul, hardware: Hardware) -> bool:
-    return _tiles(problem, 128, 128) * 2 < hardware.compute_units
+    return _tile_count(problem, 128, 128) * 2 < hardware.compute_units
 
 
 def _how_read(problem: Matmul) -> tuple[str, str]:
@@ -105,13 +106,13 @@ def _tiling(problem: Matmul, reads_narrowly: bool, hardware: Hardware, config: C
     tile = _tile(problem, reads_narrowly, hardware)
     rows, columns, depth, warps, stages = (config.get(*each) for each in zip(Tile._fields, tile, strict=True))
     fitting = (hardware.local_memory_bytes or 0) // ((rows + columns) * depth * problem.width)
-    spare = hardware.compute_units // _tiles(problem, rows, columns)
+    spare = hardware.compute_units // _tile_count(problem, rows, columns)
     parts = min(spare, problem.depth // (depth * _LEAST_STEPS_IN_A_PART))
     options = {"num_warps": warps, "num_stages": min(stages, fitting)}
     return Tiling(rows, columns, depth, parts if parts > 1 else 1, config.get("programs"), options)
 
 
-def _tiles(problem: Matmul, rows: int, columns: int) -> int:
+def _tile_count(problem: Matmul, rows: int, columns: int) -> int:
     planes = 1 if problem.grouped == "rows" else problem.batch
     return planes * ceil_div(problem.rows, rows) * ceil_div(problem.columns, columns)
 
@@ -129,8 +130,8 @@ def _tile(problem: Matmul, reads_narrowly: bool, hardware: Hardware) -> Tile:
     if min(problem.rows, problem.columns) <= 64 or _has_few_tiles(problem, hardware):
         return Tile(64, 64, depth, 4, 4)
     # Two of the smaller tiles share a multiprocessor, so that one stores while the other multiplies.
-    is_brief = problem.depth <= _BRIEF_DEPTH and has_whole_vectors(problem.outputs[0], 0, 0)
-    if is_brief or problem.columns <= 128 or _tiles(problem, 128, 256) * 8 < units * 7:
+    is_short = problem.depth <= _SHORT_DEPTH and has_whole_vectors(problem.outputs[0], 0, 0)
+    if is_short or problem.columns <= 128 or _tile_count(problem, 128, 256) * 8 < units * 7:
         return Tile(128, 128, depth, 4, 3)
     return Tile(128, 256, depth, 8, 4)
 

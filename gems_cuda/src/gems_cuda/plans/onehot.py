@@ -26,7 +26,7 @@ from gems_cuda.plans.tiling import Space
 NAME = "cuda.scatter_product"
 _LONGEST_AXIS = 1024
 _LEAST_SIDE = 32
-_CROWD = 16
+_MANY_UPDATES_PER_TARGET = 16
 
 
 def space(problem: Scatter, hardware: Hardware) -> Space:
@@ -102,7 +102,7 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
 def _beats_shared_memory(problem: Scatter) -> bool:
     """Repeats slow an atomic but not a product, whose cost grows with the tiles of targets instead."""
     few_tiles = problem.extent <= 4 * _LEAST_SIDE and problem.count >= 2 * _LEAST_SIDE
-    return problem.groups != (1,) or problem.count >= problem.extent * _CROWD or few_tiles
+    return problem.groups != (1,) or problem.count >= problem.extent * _MANY_UPDATES_PER_TARGET or few_tiles
 
 
 def _made_contiguous(problem: Scatter, scratch: Scratch) -> tuple[Layout, Launch]:

@@ -31,7 +31,8 @@ _DIGITS, _DIGIT_BITS = 256, 8
 _WARPS = _DIGITS // WARP
 _LONGEST_IN_STOCKS_REGISTERS = 4096
 # By the width of keys that need every pass.
-_LONGEST_AHEAD = {4: 2**24, 8: 2**22}
+_LONGEST_FASTER_THAN_STOCK = {4: 2**24, 8: 2**22}
+# The most programs that look for the least and the largest key, and the keys that each takes at a time.
 _SURVEYORS, _SURVEY_TILE = 512, 2048
 _FEW_TILES = 64
 
@@ -63,8 +64,9 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
     source, grid = problem.source, (problem.rows * tiles,)
     positions: tuple[Scratch, ...] = ()
     for number in range(problem.width):
-        # The last pass moves nothing to scratch.
-        turn, size = number % 2, problem.elements if problem.width > 1 + number % 2 else 1
+        # Passes take two buffers in turn. The last writes the result, so a buffer that only it has is unused.
+        turn = number % 2
+        size = problem.elements if problem.width > 1 + turn else 1
         moved = Scratch(f"bits{turn}", source.dtype, size)
         moved_positions = Scratch(f"positions{turn}", torch.int32, size)
         common = shared | {"shift": _DIGIT_BITS * number}
@@ -80,14 +82,14 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
         }
         totalling = common | {"tiles": tiles, "TILES": depth, "DIGITS": digits}
         steps += [
-            _with_block(radix.count_digits, grid, reading, WORD_BYTES * _DIGITS),
+            _with_shared_memory(radix.count_digits, grid, reading, WORD_BYTES * _DIGITS),
             Launch(
                 radix.total_counts, (problem.rows * _DIGITS // digits,), totalling, tiling.options(_WARPS)
             ),
-            _with_block(radix.move_tiles, grid, reading | moving, block),
+            _with_shared_memory(radix.move_tiles, grid, reading | moving, block),
         ]
         source, positions = View(moved, source.dtype, dense), (moved_positions,)
-    return Plan(tiling.chained(steps, hardware), slower=_why_slower(problem))
+    return Plan(tiling.with_pdl(steps, hardware), slower=_why_slower(problem))
 
 
 def _why_slower(problem: Sorting) -> str | None:
@@ -95,20 +97,18 @@ def _why_slower(problem: Sorting) -> str | None:
         return OTHER_TIES
     if problem.length <= _LONGEST_IN_STOCKS_REGISTERS:
         return LONG_ROW
-    is_huge = problem.length > _LONGEST_AHEAD.get(problem.width, INT32_LIMIT)
+    is_huge = problem.length > _LONGEST_FASTER_THAN_STOCK.get(problem.width, INT32_LIMIT)
     return "stock PyTorch reads a row once in each pass, and not twice" if is_huge else None
 
 
-def _with_block(kernel: Any, grid: tuple[int], args: dict[str, Any], size: int) -> Launch:
+def _with_shared_memory(kernel: Any, grid: tuple[int], args: dict[str, Any], size: int) -> Launch:
     return Launch(kernel, grid, args | {"BYTES": size}, tiling.options(_WARPS) | {"shared_bytes": size})
 
 
 def _survey(problem: Sorting) -> tuple[list[Launch], Scratch]:
-    """Wide integers are often indices, which differ in only their low bytes."""
-    dtype, programs = (
-        problem.source.dtype,
-        min(problem.rows * ceil_div(problem.length, _SURVEY_TILE), _SURVEYORS),
-    )
+    """Find the least and the largest key. Wide integers are often indices, whose high bytes need no pass."""
+    dtype = problem.source.dtype
+    programs = min(problem.rows * ceil_div(problem.length, _SURVEY_TILE), _SURVEYORS)
     partial, extremes = Scratch("surveyed", dtype, 2 * programs), Scratch("extremes", dtype, 2)
     found = View(partial, dtype, Layout((0, 1)))
     joining = Sorting((1,), 2 * programs, 2 * programs, dtype, found, found, found)

@@ -15,13 +15,16 @@ REGISTERS_IN_A_UNIT = 2**16
 _HELD = {8: (2, 4), 24: (8, 3), 32: (8, 4), 64: (16, 4), 128: (32, 4), 192: (64, 3), 256: (64, 4)}
 _HELD |= {512: (128, 4), 1024: (256, 4)}
 _HELD_UNALIGNED = {32: (8, 4), 256: (32, 8), 1024: (128, 8)}
-# A row that is only totalled gains nothing from being held by several warps.
+# By whether it has whole vectors. A row that is only totalled gains nothing from several warps.
 _MOST_HELD_FOR_TOTALS = {True: 128, False: 256}
+# The only lengths, in vectors, that a row over several axes is held in.
 _HELD_FOR_SEVERAL_AXES = (32, 256, 1024)
 # A lane keeps a sum for each of its columns, so it takes few.
 _MOST_COLUMNS_IN_A_LANE = 16
 _SHORTEST_SHARED_ROW = 9
 _LONG_ROW = 4096
+# Of 64 registers, those that are left for a lane's state and its loads.
+_MOST_DATA_REGISTERS = 44
 
 
 class Tile(NamedTuple):
@@ -63,13 +66,14 @@ def joining(final: Reduce) -> Tile:
     return Tile(0, 1, 64, 4, 8, 4, 128) if final.length <= 16 else Tile(0, 1, 4, 64, 8, 8, 128)
 
 
-def lead(problem: Reduce) -> View | None:
+def _first_tensor(problem: Reduce) -> View | None:
+    """The first operand that is a tensor, and not a coordinate."""
     return next((view for view in problem.views if view.width), None)
 
 
 def _is_across(problem: Reduce) -> bool:
     """Whether neighbouring lanes should take neighbouring rows, and not neighbouring terms."""
-    first = lead(problem)
+    first = _first_tensor(problem)
     if problem.rows == 1 or first is None:
         return False
     row_stride, term_stride = first.layout.strides[len(problem.kept) - 1], first.layout.strides[-1]
@@ -78,7 +82,7 @@ def _is_across(problem: Reduce) -> bool:
 
 def _vector(problem: Reduce, axis: int) -> int:
     """The full vector if the first input has them along this axis of the problem, and otherwise 1."""
-    first, vector = lead(problem), VECTOR_BYTES // problem.width
+    first, vector = _first_tensor(problem), VECTOR_BYTES // problem.width
     fits = first and gcd(vector, problem.shape[axis]) == vector and views.runs_along(first, axis, vector)
     return vector if fits else 1
 
@@ -86,7 +90,8 @@ def _vector(problem: Reduce, axis: int) -> int:
 def _is_light(problem: Reduce, vector: int) -> bool:
     """Whether 64 registers hold a lane's state and four tiles of each input."""
     state = sum(value.dtype.itemsize for value in problem.steps(0).start.results) // 4 * vector
-    return state + 4 * sum(ceil_div(view.width * vector, 4) for view in problem.inputs) <= 44
+    tile = sum(ceil_div(view.width * vector, 4) for view in problem.inputs)
+    return state + 4 * tile <= _MOST_DATA_REGISTERS
 
 
 def _rows(problem: Reduce) -> Tile:
@@ -118,7 +123,7 @@ def _is_worth_a_kernel(problem: Reduce, most: int, vector: int) -> bool:
 
 def _can_peel(problem: Reduce) -> bool:
     """Whether each row is one run, which begins as far off a vector in every operand."""
-    first, vector = lead(problem), VECTOR_BYTES // problem.width
+    first, vector = _first_tensor(problem), VECTOR_BYTES // problem.width
     return (
         len(problem.reduced) == 1
         and first in problem.inputs

@@ -37,7 +37,7 @@ def plan(problem: Reduce, hardware: Hardware, config: Config) -> Plan:
         sums, final = join_columns(problem, programs)
         args = _arguments(problem, tile) | {"sums": tuple(view.operand for view in sums)}
         first = Launch(reductions.reduce_with_columns, (programs,), args, _options(problem, tile, hardware))
-        return Plan(tiling.chained([first, _launch(final, joining(final), 1, hardware)], hardware))
+        return Plan(tiling.with_pdl([first, _launch(final, joining(final), 1, hardware)], hardware))
     if _parts(problem, tile, hardware) == 1 and not _writes_better_as_a_map(problem, tile):
         return Plan([_launch(problem, tile, 1, hardware)])
     tile = reduction_tiles.choose(replace(problem, outputs=()), hardware, config)
@@ -45,7 +45,7 @@ def plan(problem: Reduce, hardware: Hardware, config: Config) -> Plan:
     partial, final, elements = split_rows(problem, parts)
     steps = [_launch(partial, tile, parts, hardware), _launch(final, joining(final), 1, hardware)]
     steps += [maps.streaming(elements, hardware, {})] if elements else []
-    return Plan(tiling.chained(steps, hardware))
+    return Plan(tiling.with_pdl(steps, hardware))
 
 
 def _parts(problem: Reduce, tile: Tile, hardware: Hardware) -> int:

@@ -12,15 +12,15 @@ from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
 # By the longest row that it holds, a tile's rows. Few lengths, so that few kernels are compiled.
 _HELD = {32: 64, 128: 16, 512: 4, 2048: 1}
 _HELD_UNALIGNED = {32: 32, 64: 16, 128: 8, 256: 4, 512: 2, 1024: 1}
-_SHALLOW = 8
-_LONGEST_WALKED = 64
+# Where each lane walks its own rows: the terms in a tile, and the longest row that is always walked so.
+_SHALLOW, _LONGEST_WALKED = 8, 64
+# By `Tile.axis`.
 _MOST_PARTS = 64, 1024
-"""By the axis of the terms."""
 
 
 class Tile(NamedTuple):
     axis: int
-    """Of the terms."""
+    """Of the terms: 1 where memory runs along them, and 0 where it runs along the rows."""
     vector: int
     rows: int
     terms: int
@@ -57,7 +57,7 @@ def plan(problem: Scan, hardware: Hardware, config: Config) -> Plan:
     totalling = Launch(scans.scan_tiles, scanning.grid, args | {"out": None}, options)
     is_flat = problem.rows == 1 and problem.source.dtype == problem.out.dtype
     keeps_up = "stock PyTorch reads a single row only once" if is_flat else None
-    return Plan(tiling.chained([totalling, scanning], hardware), stock_keeps_up=keeps_up)
+    return Plan(tiling.with_pdl([totalling, scanning], hardware), stock_keeps_up=keeps_up)
 
 
 def _is_across(problem: Scan) -> bool:

@@ -39,8 +39,9 @@ from gems_cuda.plans.traits import (
 
 ATOMIC = "cuda.scatter_atomic"
 _STAGE_BLOCK = 1024
+# Atomics on one address queue up, so a crowded sum is spread over so many copies of the output.
 _COPIES = 4
-_EXACT_FLOATS = 2**24
+_EXACT_IN_FLOAT32 = 2**24
 _MOST_CELLS_PER_ELEMENT = 4
 # Steps of this fraction of a circle spread out most evenly.
 _GOLDEN_SECTION = (5, 13)
@@ -71,7 +72,7 @@ def _output(problem: Scatter) -> _Destination:
     )
 
 
-def _no_gain(problem: Scatter, hardware: Hardware) -> str | None:
+def _why_slower(problem: Scatter, hardware: Hardware) -> str | None:
     # Stock's narrow atomics slow down far more than a float32's where updates crowd.
     if is_crowded(problem) and stock_adds_in_place(problem):
         return None
@@ -114,7 +115,7 @@ def plan_stores(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
     if not problem.unique and (problem.reduce != "assign" or problem.deterministic):
         return Decline("repeated indices would race")
     launch = _scatter(problem, _output(problem), None, hardware, config, atomic=False)
-    return Plan([replace(launch, racy=not problem.unique)], _no_gain(problem, hardware))
+    return Plan([replace(launch, racy=not problem.unique)], _why_slower(problem, hardware))
 
 
 def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -131,7 +132,7 @@ def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan |
         most_cells = problem.elements * _MOST_CELLS_PER_ELEMENT * (2 if problem.reduce == "mean" else 1)
         if not direct and cells >= most_cells and tiling.fills_the_chip(cells, hardware):
             return Decline("a wide copy of the output would cost more than the updates")
-    slower = _no_gain(problem, hardware)
+    slower = _why_slower(problem, hardware)
     if direct and _copies(problem, hardware) == 1:
         return Plan([_scatter(problem, _output(problem), None, hardware, config, atomic=True)], slower)
     return replace(_through_totals(problem, hardware, config), slower=slower)
@@ -140,12 +141,13 @@ def plan_atomics(problem: Scatter, hardware: Hardware, config: Config) -> Plan |
 def _copies(problem: Scatter, hardware: Hardware) -> int:
     """How many copies of a sum to keep, if its targets are few enough for some to be very popular."""
     crowded = is_crowded(problem) and problem.count >= hardware.compute_units * 4096
-    held = problem.targets * problem.row_length * problem.accumulator.itemsize * _COPIES
-    return (
-        _COPIES
-        if problem.reduce in ("sum", "mean") and crowded and held * 2 <= (hardware.cache_bytes or 0)
-        else 1
-    )
+    is_sum, held = problem.reduce in ("sum", "mean"), _totals_bytes(problem) * _COPIES
+    return _COPIES if is_sum and crowded and held * 2 <= (hardware.cache_bytes or 0) else 1
+
+
+def _totals_bytes(problem: Scatter) -> int:
+    """Of the output, in the accumulator's dtype."""
+    return problem.targets * problem.row_length * problem.accumulator.itemsize
 
 
 def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Plan:
@@ -156,13 +158,13 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
         problem.reduce == "mean"
         and problem.accumulator == torch.float32
         and narrow
-        and problem.count <= _EXACT_FLOATS
+        and problem.count <= _EXACT_IN_FLOAT32
     ):
         tally, problem = problem.row_length, replace(problem, columns=(problem.row_length + 1,))
     out, cells = _output(problem), problem.targets * problem.row_length
     shape = (*problem.groups, problem.extent, *problem.columns)
     order = _memory_order(shape, out.strides, tally)
-    dense = dict(zip(order, contiguous_strides(_picked(shape, order)), strict=True))
+    dense = dict(zip(order, contiguous_strides(_permuted(shape, order)), strict=True))
     copies = _copies(problem, hardware)
     faint_copy = problem.dtype == torch.bfloat16 and is_float_sum(problem)
     totals = Scratch("totals", problem.accumulator, cells * (copies + faint_copy))
@@ -177,9 +179,9 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
         "tally": tally,
         "COPIES": copies,
         "FAINT_COPY": faint_copy,
-        **tiling.shape_args(_picked(shape, order)),
-        "out_strides": _picked(out.strides, order),
-        "count_strides": _picked(_count_strides(problem), order),
+        **tiling.shape_args(_permuted(shape, order)),
+        "out_strides": _permuted(out.strides, order),
+        "count_strides": _permuted(_count_strides(problem), order),
         "REDUCE": problem.reduce,
         "SELF": problem.include_self,
         "WIDE": problem.wide,
@@ -193,7 +195,7 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
     strides = tuple(dense.get(axis, 0) for axis in range(len(shape)))
     copy = _Destination(totals, strides, tiling.VECTOR_BYTES, tally, copies, faint_copy)
     combining = replace(_scatter(problem, copy, counts, hardware, config, atomic=True), racy=True)
-    return Plan(tiling.chained([start, combining, finish], hardware))
+    return Plan(tiling.with_pdl([start, combining, finish], hardware))
 
 
 def _memory_order(shape: Shape, strides: Shape, tally: int | None) -> list[int]:
@@ -204,7 +206,7 @@ def _memory_order(shape: Shape, strides: Shape, tally: int | None) -> list[int]:
     return sorted(axes, key=lambda axis: -strides[axis]) or [0]
 
 
-def _picked(values: Shape, order: list[int]) -> Shape:
+def _permuted(values: Shape, order: list[int]) -> Shape:
     return tuple(values[axis] for axis in order)
 
 
@@ -213,11 +215,11 @@ def _count_strides(problem: Scatter) -> Shape:
 
 
 def _stays_cached(problem: Scatter, hardware: Hardware) -> bool:
-    held = problem.targets * problem.row_length * problem.accumulator.itemsize
+    held = _totals_bytes(problem)
     return tiling.fills_the_chip(problem.elements, hardware) and held * 4 <= (hardware.cache_bytes or 0)
 
 
-def _hop(tiles: int) -> int:
+def _tile_stride(tiles: int) -> int:
     """A step through the tiles that keeps neighbours apart in time, so each sees the other's extremes."""
     hop = tiles * _GOLDEN_SECTION[0] // _GOLDEN_SECTION[1]
     while gcd(hop, tiles) != 1:
@@ -256,12 +258,12 @@ def _scatter(
 ) -> Launch:
     axis = len(problem.groups)
     order = _lane_order(problem, to)
-    shape, width = _picked(problem.shape, order), to.pointer.dtype.itemsize
+    shape, width = _permuted(problem.shape, order), to.pointer.dtype.itemsize
     if length := _slice_length(problem, to, hardware):
         shape = (shape[-1] // length, *shape[:-1], length)
 
     def by_lane(strides: Shape) -> Shape:
-        strides = _picked(strides, order)
+        strides = _permuted(strides, order)
         return (strides[-1] * length, *strides) if length else strides
 
     def over_updates(strides: Shape) -> Shape:
@@ -292,7 +294,7 @@ def _scatter(
         "extent": problem.extent,
         "stride": to.strides[axis],
         "source_step": source.strides[-1],
-        "hop": _hop(ceil_div(total, block)) if hops else None,
+        "hop": _tile_stride(ceil_div(total, block)) if hops else None,
         **tiling.shape_args(tiling.in_vectors(shape, vector)),
         "out_strides": tiling.vector_strides(out.strides, vector),
         "source_strides": tiling.vector_strides(source.strides, vector),

@@ -33,6 +33,7 @@ from gems_cuda.plans.traits import (
     sums_may_overflow,
 )
 
+# The fewest updates in a strip.
 _LEAST_SPAN = 8
 _SHORT_RUN = 16
 _FACTORS_IN_FLIGHT = 8
@@ -65,7 +66,7 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     slower = None
     if not (both_sort or (suits and problem.elements >= least_elements)):
         slower = "sorting costs more than stock's atomics on rows this narrow or this few"
-    return Plan(tiling.chained([*steps, *_reducing(problem, edges, hardware, config)], hardware), slower)
+    return Plan(tiling.with_pdl([*steps, *_reducing(problem, edges, hardware, config)], hardware), slower)
 
 
 def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Config) -> list[Launch]:
@@ -89,8 +90,8 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
     late = vector == 1 and strips_per_program == 1
     own_row = ("late" if late else "early") if combines_own else None
     # Deep batches hide the most latency, until a thread needs over 64 registers and strips must queue.
-    crowded = own_row == "early" or (vector == 1 and per_thread > 4)
-    batch = config.get("batch", 2 if crowded else 8 if vector > 1 and strips_per_program > 1 else 4)
+    is_heavy = own_row == "early" or (vector == 1 and per_thread > 4)
+    batch = config.get("batch", 2 if is_heavy else 8 if vector > 1 and strips_per_program > 1 else 4)
 
     # As many strips as keep the chip busy, and no more: each may leave two pieces to join.
     lanes = hardware.compute_units * config.get("threads", 1024) * per_thread
@@ -143,7 +144,7 @@ def _reducing(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
 
 
 def _total_dtype(problem: Scatter) -> torch.dtype:
-    """Where stock's order is fixed, it is kinder than ours to some inputs. In float64 we match it on all."""
+    """Stock's fixed order rounds some sums better than strips do. In float64, strips match it on all."""
     return torch.float64 if problem.deterministic and is_float_sum(problem) else problem.accumulator
 
 

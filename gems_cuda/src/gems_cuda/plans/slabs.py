@@ -40,8 +40,8 @@ def _axes(problem: Scatter) -> tuple[list[_Axis], _Axis, _Axis]:
     indexed = _Axis(problem.count, (problem.stride, *axes.pop(len(problem.groups)).strides[1:]))
     outer = sorted((axis for axis in axes if axis.size > 1), key=lambda axis: -axis.strides[0])
     # An axis of one element has any stride, so the source's order decides then.
-    judge = 0 if problem.extent > 1 else 1
-    inner = outer.pop() if outer and outer[-1].strides[judge] < indexed.strides[judge] else _Axis()
+    operand = 0 if problem.extent > 1 else 1
+    inner = outer.pop() if outer and outer[-1].strides[operand] < indexed.strides[operand] else _Axis()
     return outer or [_Axis()], indexed, inner
 
 

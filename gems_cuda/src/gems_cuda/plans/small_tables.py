@@ -12,6 +12,7 @@ from gems_cuda.plans.tiling import WARP
 NAME = "cuda.scatter_table"
 # Each row costs a thread one register and one instruction for each of its elements.
 _TARGETS = (4, 32)
+# The widths of a tile. The widest has a vector for each lane of the one warp.
 _COLUMNS = (8, 32, 128)
 _MOST_CELLS = 2**20
 _FEW_CELLS = 2048
@@ -34,7 +35,7 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
     if not (tiling.asked_for(NAME, config) or tiling.fills_the_chip(problem.elements, hardware)):
         return Decline("so few updates are sorted as soon")
 
-    columns = min(next((columns for columns in _COLUMNS if length <= columns), _COLUMNS[-1]), WARP * _VECTOR)
+    columns = next((columns for columns in _COLUMNS if length <= columns), _COLUMNS[-1])
     updates, column_tiles = WARP * _VECTOR // columns, ceil_div(length, columns)
     # A part that had fewer updates would spend more on its totals than on them.
     wanted = hardware.compute_units * _PROGRAMS_PER_UNIT // column_tiles
@@ -73,4 +74,4 @@ def plan(problem: Scatter, hardware: Hardware, config: Config) -> Plan | Decline
         Launch(small_tables.sum_parts, (parts * column_tiles,), summing, tiling.checked_options(hardware, 1)),
         Launch(small_tables.join_parts, (ceil_div(cells, wide),), joining, tiling.options(16)),
     ]
-    return Plan(tiling.chained(steps, hardware))
+    return Plan(tiling.with_pdl(steps, hardware))

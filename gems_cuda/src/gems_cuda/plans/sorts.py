@@ -28,13 +28,16 @@ from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
 OTHER_TIES = "it keeps equal elements in their order, and stock PyTorch does not"
 LONG_ROW = "stock PyTorch sorts a row of this length by radix, without leaving the chip"
 
+# Rows in registers: the shortest network, the longest that beats stock's sort, and the longest of all.
 _SHORTEST, _LONGEST_FAST, _LONGEST = 16, 1024, 2048
 # Few counts, so that few kernels are compiled.
 _COUNTS = (8, 32, 64, 256)
-_LONGEST_NETWORK = 32
+# Stock sorts up to so many elements with a bitonic network, which is not stable.
+_LONGEST_UNSTABLE = 32
 _GROUP, _GROUPS_IN_A_TILE = 16, 256
 _FEW_ROWS = 512
 _SHORTEST_FOR_THE_LARGEST_COUNT = 2**15
+# A word has 30 bits for a position.
 _LONGEST_PACKED = 2**30 - 1
 # Other cards compare doubles many times more slowly than integers.
 _FAST_DOUBLES = ("80", "90")
@@ -52,16 +55,16 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
     if count is None and problem.length > _LONGEST:
         return Decline("a row does not fit in registers")
     steps = _stable(problem, count, hardware, config)
-    if problem.stable or problem.count == 1 or not (problem.selects or problem.length <= _LONGEST_NETWORK):
+    if problem.stable or problem.count == 1 or not (problem.selects or problem.length <= _LONGEST_UNSTABLE):
         is_long = not problem.selects and problem.length > _LONGEST_FAST
-        return Plan(tiling.chained(steps, hardware), slower=LONG_ROW if is_long else None)
+        return Plan(tiling.with_pdl(steps, hardware), slower=LONG_ROW if is_long else None)
     if count is None:
         return Plan(steps, slower=OTHER_TIES)
     is_costly = count == _COUNTS[-1] and _LONGEST_FAST < problem.length < _SHORTEST_FOR_THE_LARGEST_COUNT
     slower = (
         "stock PyTorch's selection by radix is quicker for so large a share of a row" if is_costly else None
     )
-    return Plan(tiling.chained([*steps, _ties(problem, count)], hardware), slower=slower)
+    return Plan(tiling.with_pdl([*steps, _ties(problem, count)], hardware), slower=slower)
 
 
 def _stable(problem: Sorting, count: int | None, hardware: Hardware, config: Config) -> list[Launch]:

@@ -98,6 +98,7 @@ def fills_the_chip(elements: int, hardware: Hardware) -> bool:
 
 
 def asked_for(name: str, config: Config) -> bool:
+    """Whether `config` names this kernel, which then skips its tests of whether it would be fast."""
     return bool(config.get("kernel") == name)
 
 
@@ -107,8 +108,11 @@ def options(warps: int) -> dict[str, Any]:
     return {"num_warps": warps, "sanitize_overflow": False, "enable_fp_fusion": False}
 
 
-def chained(steps: Sequence[Launch | Sort], hardware: Hardware) -> list[Launch | Sort]:
-    """`steps`, each set up while the one before it ends. That saves 1 to 2 µs at each gap."""
+def with_pdl(steps: Sequence[Launch | Sort], hardware: Hardware) -> list[Launch | Sort]:
+    """`steps` as programmatic dependent launches, if the card has them.
+
+    Each is set up while the one before it ends, which saves 1 to 2 µs at each gap.
+    """
     early = {"launch_pdl": True} if "launch_pdl" in hardware.options else {}
     return [
         replace(step, options={**step.options, **early}) if isinstance(step, Launch) else step
@@ -117,4 +121,5 @@ def chained(steps: Sequence[Launch | Sort], hardware: Hardware) -> list[Launch |
 
 
 def checked_options(hardware: Hardware, warps: int) -> dict[str, Any]:
+    """For a kernel that asserts on a bad index."""
     return {**options(warps), **hardware.assert_options()}

@@ -8,7 +8,7 @@ from gems_core.plugin import Scatter, is_contiguous
 
 _WIDE_ROW_BYTES = 64
 _NEARBY_BYTES = 512
-_CROWD = 8
+_CROWDED_UPDATES_PER_TARGET = 8
 
 
 def needs_fixed_order(problem: Scatter) -> bool:
@@ -47,7 +47,8 @@ def is_nearby(problem: Scatter) -> bool:
 
 
 def is_crowded(problem: Scatter) -> bool:
-    return problem.count >= problem.extent * _CROWD
+    """Whether a target gets so many updates, on average, that atomics on it contend."""
+    return problem.count >= problem.extent * _CROWDED_UPDATES_PER_TARGET
 
 
 def has_wide_rows(problem: Scatter) -> bool:

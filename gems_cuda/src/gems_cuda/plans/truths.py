@@ -31,7 +31,7 @@ _WIDE_TILE_BYTES = 2048
 _SHORT_ROW = 16
 _LEAST_UNALIGNED_BYTES = 96
 _MOST_NARROW_BYTES = 17
-_PRESUME_BLOCK = 1024
+_PRESET_BLOCK = 1024
 
 
 def space(problem: Truth, hardware: Hardware) -> Space:
@@ -87,7 +87,7 @@ def plan(problem: Truth, hardware: Hardware, config: Config) -> Plan:
     if large and (fold := _fold(problem)) > 1:
         return Plan(_folded(problem, fold, hardware, config))
     reduction = _reduction(problem, large, hardware, config)
-    return Plan(tiling.chained([_presume(problem), reduction], hardware) if reduction.racy else [reduction])
+    return Plan(tiling.with_pdl([_preset(problem), reduction], hardware) if reduction.racy else [reduction])
 
 
 def _has_narrow_rows(problem: Truth) -> bool:
@@ -273,6 +273,7 @@ def _columns(length: int, cells: int, large: bool) -> int:
 
 
 def _masks(problem: Truth, packed: int) -> dict[str, Any]:
+    """The constants of `kernels.truths.deciding`, for words of `packed` elements."""
     if packed == 1:
         return {"MAGNITUDE": problem.magnitude, "LOW": 0}
     bits = problem.width * 8
@@ -284,7 +285,8 @@ def _masks(problem: Truth, packed: int) -> dict[str, Any]:
     }
 
 
-def _presume(problem: Truth) -> Launch:
+def _preset(problem: Truth) -> Launch:
+    """Fill the output with the answer for an empty row, which any part of a split row may then overwrite."""
     args = {
         "out": Pointer("out", torch.int8),
         "rows": problem.rows,
@@ -292,6 +294,6 @@ def _presume(problem: Truth) -> Launch:
         "out_strides": problem.out.strides,
         "EVERY": problem.every,
         "WIDE": problem.wide,
-        "BLOCK": _PRESUME_BLOCK,
+        "BLOCK": _PRESET_BLOCK,
     }
-    return Launch(truths.presume, (ceil_div(problem.rows, _PRESUME_BLOCK),), args, tiling.options(4))
+    return Launch(truths.presume, (ceil_div(problem.rows, _PRESET_BLOCK),), args, tiling.options(4))
