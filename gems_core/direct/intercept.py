@@ -112,20 +112,16 @@ def serve(router: Router, call: Call) -> Any:
 
 def handler(router: Router) -> Handler:
     """What to do with this thread's direct calls. A mode beneath would not see a kernel's launch."""
-    return trace if under_dispatch_mode() else functools.partial(serve, router)
+    if under_dispatch_mode():
+        return trace
+    autocasts = torch.is_autocast_enabled(router.target.device_type)
+    return functools.partial(_serve_with_autocast if autocasts else serve, router)
 
 
-def _keeping_autocast(handle: Handler, router: Router) -> Handler:
+def _serve_with_autocast(router: Router, call: Call) -> Any:
     """A dispatch mode runs with autocast off, but a stock kernel's own calls do not."""
-    device = router.target.device_type
-    if under_dispatch_mode() or not torch.is_autocast_enabled(device):
-        return handle
-
-    def with_autocast(call: Call) -> Any:
-        with torch.autocast(device):
-            return handle(call)
-
-    return with_autocast
+    with torch.autocast(router.target.device_type):
+        return serve(router, call)
 
 
 def is_differentiated(args: Args, kwargs: Kwargs) -> bool:
@@ -136,8 +132,8 @@ def is_differentiated(args: Args, kwargs: Kwargs) -> bool:
     )
 
 
-def _is_recorded(args: Args, kwargs: Kwargs) -> bool:
-    """Whether something above the interception keeps the call as ATen's, which does not wrap indices."""
+def is_recorded(args: Args, kwargs: Kwargs) -> bool:
+    """Whether something above the interception keeps the call as ATen's, which has no flags."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing() or is_differentiated(args, kwargs)
 
 
@@ -146,7 +142,7 @@ def intercept_with_flags(
 ) -> Any:
     """`intercept`, carrying `Operator.flags` past torch's function, which would refuse them."""
     given = [flag for flag in flags if kwargs.get(flag)]
-    if not given or (any(flags[flag] for flag in given) and _is_recorded(args, kwargs)):
+    if not given or (any(flags[flag] for flag in given) and is_recorded(args, kwargs)):
         return intercept(handle, function, *without_flags(flags, args, kwargs))
 
     def with_flags(call: Call) -> Any:
@@ -181,7 +177,7 @@ class DirectOperator:
             return call_operator(self.__name__, *args, **kwargs)
         router = current_session().direct_router
         if router:
-            return self.intercepted(_keeping_autocast(handler(router), router), args, kwargs)
+            return self.intercepted(handler(router), args, kwargs)
         plain_args, plain_kwargs = without_flags(self._flags, args, kwargs)
         return self._function(*plain_args, **plain_kwargs)
 

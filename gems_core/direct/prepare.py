@@ -17,6 +17,7 @@ from gems_core.direct.intercept import (
     direct_operators,
     handler,
     intercept,
+    is_recorded,
     obstacle,
     with_real_stock,
 )
@@ -46,32 +47,40 @@ class Prepared:
         self._is_binding_only = takes_every_tensor and _is_binding_only(function, kwargs, call)
         self._layouts = [_layout(tensor) for tensor in examples]
         # Placeholders, so that the examples' memory is not kept alive.
-        self._example = map_tensors(_placeholder, args, kwargs)
+        self._example = _replaced(_placeholder, args, kwargs, Tensor)
         self._call = Call(call.overload, call.stock, *map_tensors(_placeholder, call.args, call.kwargs))
-        self._others = repr(self._example)
+        self._others = repr(map_tensors(_placeholder, args, kwargs))
 
     @hide_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_of(args, kwargs)
-        has_others = kwargs or len(args) != len(tensors)
+        has_others = kwargs or not all(isinstance(arg, Tensor) for arg in args)
         if has_others and repr(map_tensors(_placeholder, args, kwargs)) != self._others:
             raise LayoutError(f"the call was prepared for the arguments {self._others}")
         if (layouts := [_layout(tensor) for tensor in tensors]) != self._layouts:
             raise LayoutError(f"prepared for (shape, strides, dtype, device) {self._layouts}, not {layouts}")
-        are_plain = all(
-            type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad for tensor in tensors
-        )
-        if self._is_binding_only and are_plain and not under_dispatch_mode():
+        if self._is_binding_only and _may_skip_dispatcher(tensors, self._router.target.device_type):
             call = self._call
             filled = _filled([tensors[position] for position in self._order], call.args, call.kwargs)
             result = self._router.serve(Call(call.overload, call.stock, *filled))
             if call.overload.schema.written:
                 torch.autograd.graph.increment_version(written_tensors(call.overload, *filled))
             return result
-        handle, (full_args, full_kwargs) = handler(self._router), _filled(tensors, *self._example)
+        handle = handler(self._router)
+        full_args, full_kwargs = (args, kwargs) if has_others else _filled(tensors, *self._example)
         if isinstance(self._function, DirectOperator):
             return self._function.intercepted(handle, full_args, full_kwargs)
         return intercept(handle, self._function, full_args, full_kwargs, not under_dispatch_mode())
+
+
+def _may_skip_dispatcher(tensors: list[Tensor], device_type: str) -> bool:
+    """Whether nothing above the device's key has work to do: no autograd, autocast, transform or mode."""
+    return (
+        all(type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad for tensor in tensors)
+        and not (under_dispatch_mode() or torch.is_autocast_enabled(device_type))
+        and (torch.is_inference_mode_enabled() or not any(tensor.is_inference() for tensor in tensors))
+        and not is_recorded(tensors, {})
+    )
 
 
 def _is_binding_only(function: Callable[..., Any], kwargs: Kwargs, call: Call) -> bool:
@@ -106,7 +115,22 @@ def _placeholder(tensor: Tensor) -> _Placeholder:
 
 def _filled(tensors: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[list[Any], dict[str, Any]]:
     remaining = iter(tensors)
-    return map_tensors(lambda placeholder: next(remaining), args, kwargs, kind=_Placeholder)
+    return _replaced(lambda placeholder: next(remaining), args, kwargs, _Placeholder)
+
+
+def _replaced(
+    function: Callable[[Any], Any], args: Args, kwargs: Kwargs, kind: type
+) -> tuple[list[Any], dict[str, Any]]:
+    """As `map_tensors`, but a tuple stays one: ``x[0, 1]`` is not ``x[[0, 1]]``."""
+    positional = [_replaced_in(function, value, kind) for value in args]
+    return positional, {name: _replaced_in(function, value, kind) for name, value in kwargs.items()}
+
+
+def _replaced_in(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
+    if isinstance(value, list | tuple):
+        items = [_replaced_in(function, item, kind) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return function(value) if isinstance(value, kind) else value
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -179,3 +179,48 @@ def test_a_prepared_function_that_is_more_than_its_operator_runs_whole(function,
     actual = gems.prepare(function, x, *others, **named)(x, *others, **named)
     assert type(actual) is type(expected) and log.calls[0].outcome == "served"
     torch.testing.assert_close(actual, expected)
+
+
+def mapped(function, x):
+    return torch.vmap(function)(torch.stack([x, -x]))
+
+
+def under_autocast(function, x):
+    with torch.autocast("cpu"):
+        return function(x)
+
+
+@pytest.mark.parametrize("context", [forward, mapped, backward_through_vmap, under_autocast])
+def test_a_prepared_call_keeps_what_pytorch_does_above_the_kernel(context, x, outcomes):
+    weight = torch.ones(6, 3)
+    prepared = gems.prepare(torch.mm, x, weight)
+    actual = context(lambda x: prepared(x, weight), x.clone())
+    torch.testing.assert_close(actual, context(lambda x: x.mm(weight), x.clone()))
+    assert ("mm", "served") in outcomes()
+
+
+def test_a_prepared_update_refuses_an_inference_tensor_as_stock_does(x):
+    prepared = gems.prepare(torch.Tensor.add_, x.clone(), x)
+    with torch.inference_mode():
+        frozen = x.clone()
+        assert torch.equal(prepared(frozen, x), 2 * x)
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        prepared(frozen, x)
+
+
+def test_prepare_checks_the_arguments_beside_a_list_of_tensors(x):
+    prepared = gems.prepare(torch.cat, [x, x], 0)
+    assert prepared([x, x], 0).shape == prepared(x, x).shape == (8, 6)
+    with pytest.raises(ValueError, match="prepared for"):
+        prepared([x, x], 1)
+
+
+def test_a_prepared_function_gets_a_tuple_as_a_tuple(x):
+    prepared = gems.prepare(lambda x, at: x.flip(0)[at], x, (0, 1))
+    assert prepared(x).tolist() == prepared(x, (0, 1)).tolist() == x[3, 1].item()
+
+
+def test_a_prepared_call_takes_its_keyword_tensors_after_the_others(x):
+    out = torch.empty(4, 6)
+    assert gems.prepare(torch.neg, x, out=out)(x, out) is out
+    assert out.sum() == -276

@@ -56,6 +56,14 @@ def test_autocast_reaches_what_stock_builds_a_call_from(op, home, driver, acme, 
     assert torch.equal(inside, expected)
 
 
+def test_autocast_reaches_what_stock_builds_a_prepared_call_from(acme, rules_of_cuda, x):
+    half = x.bfloat16().requires_grad_()
+    with gems.use("acme", ops=[]):
+        prepared = gems.prepare("_safe_softmax", half, 1)
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(prepared(half), torch._safe_softmax(half, 1), rtol=0, atol=0)
+
+
 @contextlib.contextmanager
 def no_tf32_guard():
     """``at::NoTF32Guard``, as ``matrix_exp`` and the derivatives of ``linalg`` hold it."""
