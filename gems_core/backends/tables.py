@@ -6,15 +6,14 @@ import difflib
 import functools
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gems_core.backends.discovery import plugins
-from gems_core.caller import caller
-from gems_core.errors import ConfigError, GemsWarning
+from gems_core.caller import warn_at_caller
+from gems_core.errors import ConfigError
 from gems_core.files import cache_folder, locked, read_versioned, update_versioned
 from gems_core.plugin import Backend
 
@@ -97,11 +96,11 @@ def _read_or_warn(path: Path, device: str, stamp: tuple[int, ...], shipped: bool
     try:
         table = read(path, device)
     except ConfigError as error:
-        warnings.warn(f"{error}; gems runs without it", GemsWarning, stacklevel=caller()[1])
+        warn_at_caller(f"{error}; gems runs without it")
         return Table()
     if unknown := ", ".join(_unknown_operators(table, shipped)):
         message = f"{path} names operators that are misspelt or not installed: {unknown}; gems uses the rest"
-        warnings.warn(message, GemsWarning, stacklevel=caller()[1])
+        warn_at_caller(message)
     return table
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,8 +12,8 @@ import torch
 
 from gems_core.backends import interpreter, tables
 from gems_core.backends.discovery import Plugin, plugins
-from gems_core.caller import caller
-from gems_core.errors import BackendError, ConfigError, GemsWarning
+from gems_core.caller import warn_at_caller
+from gems_core.errors import BackendError, ConfigError
 from gems_core.operators.registry import Overload, is_built_in
 from gems_core.plugin import Backend, Card, Driver, Hardware, Kernel, Operator
 from gems_core.plugin.drivers import CompileTarget
@@ -138,7 +137,7 @@ class Target:
                 yield ask(plugin)
             except BackendError as error:
                 message = f"gems runs without {plugin.distribution}, because {error}"
-                warnings.warn(message, GemsWarning, stacklevel=caller()[1])
+                warn_at_caller(message)
 
 
 def resolve(

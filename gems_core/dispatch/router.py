@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,12 +12,12 @@ from torch import Tensor
 
 from gems_core._compat.torch_private import may_be_recomputed
 from gems_core.backends.target import Target
-from gems_core.caller import caller
+from gems_core.caller import warn_at_caller
 from gems_core.checking.indices import bounded, first_fault, indices_of, is_capturing
 from gems_core.checking.verifier import Verifier
 from gems_core.dispatch.gate import libraries_for
 from gems_core.dispatch.settings import Policy
-from gems_core.errors import FallbackError, GemsWarning, NoKernelError
+from gems_core.errors import FallbackError, NoKernelError
 from gems_core.planning import routes
 from gems_core.planning.cache import Found, RouteCache
 from gems_core.planning.calls import Call, map_written, tensors_of
@@ -123,8 +122,8 @@ class Router:
         verifier = self.verifier if self.verifier and self.verifier.picks() else None
         if verifier or self._needs_index_check(route):
             if not is_capturing(route.device):
-                if stock_result := self._check_indices(call, route):
-                    return stock_result[0]
+                if record := self._check_indices(call, route):
+                    return self.decline(call, record)
             elif (
                 route.index_ranges and self.check_indices is not False and not self._has_asserts(route.device)
             ):
@@ -198,13 +197,13 @@ class Router:
             self._asserts[device] = "debug" in self.target.hardware(device.index or 0).assert_options()
         return self._asserts[device]
 
-    def _check_indices(self, call: Call, route: Served) -> tuple[Any] | None:
-        """Raise for an index out of range. In simulation, stock gives the error, or else the result."""
+    def _check_indices(self, call: Call, route: Served) -> CallRecord | None:
+        """Raise for an index out of range. In simulation stock raises, and gets the call if it does not."""
         fault = first_fault(call.overload, bounded(route.index_ranges, call.tensors))
         stock_can_tell = self.target.simulated and call.overload.operator.stock_checks_indices
         if fault and stock_can_tell and not self.check_indices:
             _raise_if_stock_rejects(call)
-            return (self.decline(call, declined(call.overload, "invalid", OUT_OF_RANGE)),)
+            return declined(call.overload, "invalid", OUT_OF_RANGE)
         _raise_index_fault(call, fault)
         return None
 
@@ -236,7 +235,7 @@ class Router:
     def _warn_once(self, subject: tuple[str, str | None], message: str) -> None:
         if subject not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(subject)
-            warnings.warn(message, GemsWarning, stacklevel=caller()[1])
+            warn_at_caller(message)
 
     def _cannot(self, record: CallRecord) -> str:
         return f"the backend {self.target.backend.name!r} cannot serve {record.op}: {record.reason}"

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve
-from gems_core.caller import caller
+from gems_core.caller import warn_at_caller
 from gems_core.dispatch import attention_dropout, overrides
 from gems_core.dispatch.coverage import overridden
 from gems_core.dispatch.router import Router
 from gems_core.dispatch.settings import Names, Policy, read_policy
-from gems_core.errors import GemsWarning
 from gems_core.locks import fork_safe_lock
 
 _SORT = "aten::sort.values_stable"
@@ -58,7 +56,7 @@ def _warn_of_no_hardware() -> None:
     message = (
         "gems found no plugin for this machine's hardware, so PyTorch runs unchanged; `gems info` says why"
     )
-    warnings.warn(message, GemsWarning, stacklevel=caller()[1])
+    warn_at_caller(message)
 
 
 @dataclass(eq=False)

@@ -9,18 +9,16 @@ import array
 import ctypes
 import functools
 import sys
-import warnings
 import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gems_core._compat.torch_private import generator_address
 from gems_core.backends.target import Target
-from gems_core.caller import caller
+from gems_core.caller import warn_at_caller
 from gems_core.dispatch.gate import library
 from gems_core.dispatch.gate.encoding import Encoder
 from gems_core.dispatch.settings import gate_allowed
-from gems_core.errors import GemsWarning
 from gems_core.files import cache_folder
 from gems_core.operators.registry import Overload, built_in
 from gems_core.planning import stock
@@ -110,7 +108,7 @@ def _gate(compiler: str, cache: Path) -> Any:
 @functools.cache
 def _warn_of_no_gate(reason: str) -> None:
     message = f"gems runs without its gate, so every call passes through Python and costs more: {reason}"
-    warnings.warn(message, GemsWarning, stacklevel=caller()[1])
+    warn_at_caller(message)
 
 
 def marks_of(overload: Overload) -> str:
