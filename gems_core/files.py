@@ -111,7 +111,7 @@ def is_blank(path: Path) -> bool:
 
 
 def update_versioned(path: Path, kind: str, version: int, fields: dict[str, Any]) -> None:
-    """Set `fields` in such a file and keep its others. Hold its lock. Only its owner can write a new one."""
+    """Set `fields` in a `read_versioned` file and keep its others. The caller must hold `locked(path)`."""
     stored = {} if is_blank(path) else read_versioned(path, kind, version, dict)
     data = {"format": kind, "version": version, **stored, **fields}
     write_atomically(path, json.dumps(data, indent=1, sort_keys=True).encode() + b"\n", mode=0o644)

@@ -3,7 +3,7 @@
 They use the enabled backend, or else the one that the ``GEMS_*`` variables name. Two take more:
 ``gather(..., wrap_negative=True)`` counts negative indices from the end of the input's axis, and
 ``index_reduce(..., unique_indices=True)`` promises that no index repeats, which saves the atomics.
-Under ``torch.compile`` the core's operators become the custom operators in ``torch.ops.gems``.
+Under ``torch.compile`` most of the core's operators become the custom operators in ``torch.ops.gems``.
 """
 
 from gems_core.direct.custom_ops import define_indexing_ops

@@ -47,10 +47,10 @@ def encode(reproducer: Reproducer) -> bytes:
         "call": {**vars(call), "overload": call.overload.qualified_name},
     }
     values = (snapshot.stored.reshape(-1).view(torch.uint8).numpy().data for snapshot in snapshots)
-    return b"".join([json.dumps(header, default=_spelled).encode(), b"\n", *values])
+    return b"".join([json.dumps(header, default=_to_json).encode(), b"\n", *values])
 
 
-def _spelled(value: object) -> object:
+def _to_json(value: object) -> object:
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
     if isinstance(value, torch.Generator):
@@ -89,7 +89,7 @@ def _read(file: IO[bytes], size: int) -> Reproducer:
     if (version := json.loads(line)["format_version"]) != FORMAT_VERSION:
         raise ConfigError(f"it has format version {version!r}, and this gems-core reads {FORMAT_VERSION}")
     _require_within_limit(size - len(line))
-    header = json.loads(line, object_hook=lambda fields: _revived(fields, file, size))
+    header = json.loads(line, object_hook=lambda fields: _from_json(fields, file, size))
     call = header["call"]
     overload = plugins().overloads.get(call["overload"])
     if overload is None:
@@ -100,7 +100,7 @@ def _read(file: IO[bytes], size: int) -> Reproducer:
     )
 
 
-def _revived(fields: dict[str, Any], file: IO[bytes], file_size: int) -> Any:
+def _from_json(fields: dict[str, Any], file: IO[bytes], file_size: int) -> Any:
     if "complex" in fields:
         return complex(*fields["complex"])
     if "torch" in fields:

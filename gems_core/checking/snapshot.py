@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gems_core._compat.torch_private import const_data_ptr
+from gems_core.checking.constants import constant_name
 from gems_core.plugin import Operand
 from gems_core.problems.layout import MAX_ALIGNMENT, Shape
 
@@ -48,6 +49,6 @@ class Snapshot:
         return memory.as_strided(self.shape, self.strides, self.offset)
 
     def __repr__(self) -> str:
-        dtype = str(self.stored.dtype).removeprefix("torch.")
+        dtype = constant_name(self.stored.dtype)
         offset = f" offset {self.offset}" if self.offset else ""
         return f"<{dtype}{list(self.shape)} strides {list(self.strides)}{offset}>"

@@ -37,6 +37,7 @@ class Verifier:
         self._random = random.Random()  # The program's own generator must not advance.
         self._saved = itertools.count()
         self.saves = True
+        """Whether a mismatch saves a reproducer."""
 
     def picks(self) -> bool:
         return self._random.random() < self._share

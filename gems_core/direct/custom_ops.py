@@ -29,10 +29,10 @@ def define_indexing_ops() -> None:
     for installed in plugins().overloads.values():
         overload = installed.replaces or installed
         if overload.operator.family == INDEXING and functional_overload(overload) is overload.function:
-            defined(overload.function)
+            custom_op_for(overload.function)
 
 
-def defined(function: Any) -> Any:
+def custom_op_for(function: Any) -> Any:
     """The custom operator of a functional overload."""
     with _lock:
         if function not in _custom_ops:

@@ -36,9 +36,9 @@ def _suits_a_custom_op(function: Any) -> bool:
 
 
 def custom_op(function: Any) -> Any:
-    from gems_core.direct.custom_ops import defined  # It imports this module.
+    from gems_core.direct.custom_ops import custom_op_for  # It imports this module.
 
-    return defined(function)
+    return custom_op_for(function)
 
 
 def trace(call: Call) -> Any:

@@ -1,1 +1,1 @@
-"""Choosing a backend, intercepting calls, and sending each to a kernel or to stock PyTorch."""
+"""The settings in force, the overrides and their gate, and routing each call to a kernel or to stock."""

@@ -89,11 +89,11 @@ class _Override:
         """Whoever registered the kernel beneath has taken it out. False if there is no other to find."""
         with _changing, _overriding():
             self._has_met_another_kernel = True
-            _running.append(torch.library.get_kernel(self.name, self.key))
+            _removed_in_use.append(torch.library.get_kernel(self.name, self.key))
             with dispatcher.native_override_lifted(self.name, self.key):
                 if not self._is_on_top():
                     return False
-                _running.append(torch.library.get_kernel(self.name, self.key))
+                _removed_in_use.append(torch.library.get_kernel(self.name, self.key))
                 self._unregister()
                 self._beneath = None
                 self.register(self.gate.libraries if self.gate else None)
@@ -182,7 +182,7 @@ _changing = fork_safe_lock()
 _overrides: dict[tuple[str, str], _Override] = {}
 _covered: list[_Override] = []
 """Those that stay for good beneath another's kernel."""
-_running: list[Any] = []
+_removed_in_use: list[Any] = []
 """Kernels that were taken out while a call was in them, and so must not be freed."""
 
 

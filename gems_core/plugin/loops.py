@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -117,11 +118,13 @@ def join_columns(problem: Reduce, parts: int) -> tuple[tuple[View, ...], Reduce]
     values, totals = (tuple(parameter((label, n), x.dtype) for n, x in enumerate(terms)) for label in "vt")
     row = tuple(ex.cast(total, out.dtype) for total, out in zip(totals, problem.column_sums, strict=True))
     summed = tuple((Sum(), (value,)) for value in values)
-    added = formula(values, (), (), summed, totals, row, _carried(row), (), problem.formula.primitives)
+    added = formula(
+        values, (), (), summed, totals, row, carried_parameters(row), (), problem.formula.primitives
+    )
     return sums, Reduce(problem.reduced, (parts,), sums, (), (), problem.column_sums, (), added)
 
 
-def _carried(row: tuple[ex.Expr, ...]) -> tuple[ex.Expr, ...]:
+def carried_parameters(row: Sequence[ex.Expr]) -> tuple[ex.Expr, ...]:
     """The parameters that stand for `row`, as `Formula.carried`."""
     return tuple(parameter(("row", n), value.dtype) for n, value in enumerate(row))
 
@@ -136,10 +139,10 @@ def _split(f: Formula, row_outputs: int) -> tuple[Formula, Formula, Body]:
     terms = tuple((combiner, tuple(next(remaining) for _ in term)) for combiner, term in f.terms)
     # Scratch holds no bools.
     stored = tuple(ex.cast(x, torch.int8) if x.dtype == torch.bool else x for x in f.row[row_outputs:])
-    loaded, row = _carried(stored), f.row[:row_outputs] + stored
+    loaded, row = carried_parameters(stored), f.row[:row_outputs] + stored
     carried = {old: ex.cast(new, old.dtype) for old, new in zip(f.carried[row_outputs:], loaded, strict=True)}
     return (
-        variant(row=f.totals, carried=_carried(f.totals)),
-        variant(values=parts, terms=terms, row=row, carried=_carried(row)),
+        variant(row=f.totals, carried=carried_parameters(f.totals)),
+        variant(values=parts, terms=terms, row=row, carried=carried_parameters(row)),
         f.body((*loaded, *f.values, *f.scalars, LIVE), substitute(f.element, carried)),
     )

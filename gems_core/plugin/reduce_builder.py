@@ -20,6 +20,7 @@ from gems_core.expression.combiners import (
 )
 from gems_core.expression.nodes import parameter, substitute, walk
 from gems_core.plugin.hardware import Hardware
+from gems_core.plugin.loops import carried_parameters
 from gems_core.plugin.lowering import solve
 from gems_core.plugin.map_builder import (
     MapBuilder,
@@ -157,7 +158,7 @@ class ReduceBuilder(MapBuilder):
         row += _hoisted(
             element, {*inputs, LIVE}, {*row_inputs, *(t for _, _, total in totals for t in total)}
         )
-        carried = tuple(parameter(("row", n), value.dtype) for n, value in enumerate(row))
+        carried = carried_parameters(row)
         shared = list(zip(row, carried, strict=True))[len(self._row_outputs) :]
         computed = formula(
             tuple(inputs),

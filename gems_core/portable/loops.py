@@ -17,7 +17,7 @@ from gems_core.plugin import (
     strided,
 )
 from gems_core.portable.kernels import loops
-from gems_core.portable.tiling import grid, is_wide, over, parts_to_fill, row_tile
+from gems_core.portable.tiling import grid, grid_stride_launch, is_wide, parts_to_fill, row_tile
 
 
 def plan_map(problem: Map, hardware: Hardware, config: Config) -> Plan:
@@ -33,7 +33,9 @@ def _mapping(problem: Map, hardware: Hardware, config: Config) -> Launch:
         "BODY": problem.body,
         "WIDE": is_wide(problem, hardware),
     }
-    return over(problem.elements, loops.map_elements, args, hardware, config, body_options(problem, hardware))
+    return grid_stride_launch(
+        problem.elements, loops.map_elements, args, hardware, config, body_options(problem, hardware)
+    )
 
 
 def plan_reduce(problem: Reduce, hardware: Hardware, config: Config) -> Plan | Decline:

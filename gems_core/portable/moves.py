@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gems_core.plugin import Config, Copy, Decline, Gather, Hardware, Plan, Pointer, word_dtype
 from gems_core.portable.kernels import moves
-from gems_core.portable.tiling import is_wide, lacking, over
+from gems_core.portable.tiling import grid_stride_launch, is_wide, lacking
 
 
 def _widest_word(hardware: Hardware) -> int:
@@ -29,7 +29,9 @@ def plan_copy(problem: Copy, hardware: Hardware, config: Config) -> Plan | Decli
         "mask_strides": mask.strides if mask else (),
         "WIDE": is_wide(problem, hardware),
     }
-    return lacking(hardware, word) or Plan([over(problem.elements, moves.copy, args, hardware, config)])
+    return lacking(hardware, word) or Plan(
+        [grid_stride_launch(problem.elements, moves.copy, args, hardware, config)]
+    )
 
 
 def plan_gather(problem: Gather, hardware: Hardware, config: Config) -> Plan | Decline:
@@ -49,5 +51,5 @@ def plan_gather(problem: Gather, hardware: Hardware, config: Config) -> Plan | D
         "CHECK": hardware.device_assert,
         "WIDE": is_wide(problem, hardware),
     }
-    launch = over(problem.elements, moves.gather, args, hardware, config)
+    launch = grid_stride_launch(problem.elements, moves.gather, args, hardware, config)
     return lacking(hardware, word, problem.index_dtype) or Plan([launch])

@@ -21,7 +21,7 @@ from gems_core.plugin import (
     strided,
 )
 from gems_core.portable.kernels import scans
-from gems_core.portable.tiling import grid, is_wide, over, parts_to_fill, row_tile
+from gems_core.portable.tiling import grid, grid_stride_launch, is_wide, parts_to_fill, row_tile
 
 # Some chips scan a tile term by term, so a float's error grows with the tile.
 _MOST_FLOAT_TERMS = 256
@@ -112,6 +112,6 @@ def _in_lanes(
 ) -> Launch:
     depth = min(problem.length, _TERMS_OF_A_LANE)
     args = _arguments(problem, out, totals, parts, hardware) | {"depth": depth, "TERM": problem.terms}
-    return over(
+    return grid_stride_launch(
         problem.rows * parts, scans.scan_lanes, args, hardware, config, body_options(problem, hardware)
     )

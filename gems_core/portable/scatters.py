@@ -6,10 +6,20 @@ from typing import Any
 
 import torch
 
-from gems_core.plugin import Config, Decline, Hardware, Plan, Pointer, Scatter, Scratch, Sort, word_dtype
+from gems_core.plugin import (
+    Config,
+    Decline,
+    Hardware,
+    Plan,
+    Pointer,
+    Scatter,
+    Scratch,
+    Sort,
+    contiguous_strides,
+    word_dtype,
+)
 from gems_core.portable.kernels import scatters
-from gems_core.portable.tiling import is_wide, lacking, over
-from gems_core.problems.layout import contiguous_strides
+from gems_core.portable.tiling import grid_stride_launch, is_wide, lacking
 
 _ATOMIC_FOR = {"sum": "add", "mean": "add", "amax": "max", "amin": "min"}
 _MAX_TARGETS_PER_UPDATE = 64
@@ -46,7 +56,9 @@ def plan_plain(problem: Scatter, hardware: Hardware, config: Config) -> Plan | D
         "out_strides": problem.out.strides,
         "SELF": problem.include_self and problem.reduce != "assign",
     }
-    launch = over(problem.elements, scatters.scatter_plain, args, hardware, config, racy=not problem.unique)
+    launch = grid_stride_launch(
+        problem.elements, scatters.scatter_plain, args, hardware, config, racy=not problem.unique
+    )
     return _lacking(problem, hardware) or Plan([launch])
 
 
@@ -103,9 +115,9 @@ def _accumulated(
         "total_strides": (*dense[:axis], 0, *dense[axis + 1 :]),
     }
     steps = [
-        over(cells, scatters.start_totals, whole_output, hardware, config),
-        over(problem.elements, scatters.scatter_atomic, combining, hardware, config, racy=True),
-        over(cells, scatters.finish_totals, whole_output, hardware, config),
+        grid_stride_launch(cells, scatters.start_totals, whole_output, hardware, config),
+        grid_stride_launch(problem.elements, scatters.scatter_atomic, combining, hardware, config, racy=True),
+        grid_stride_launch(cells, scatters.finish_totals, whole_output, hardware, config),
     ]
     return _lacking(problem, hardware) or Plan(steps)
 
@@ -148,8 +160,8 @@ def plan_sorted(problem: Scatter, hardware: Hardware, config: Config) -> Plan | 
         "WIDE": is_wide(problem, hardware),
     }
     steps = (
-        over(problem.updates, scatters.target_keys, keying, hardware, config),
+        grid_stride_launch(problem.updates, scatters.target_keys, keying, hardware, config),
         Sort(keys, ordered, order),
-        over(problem.elements, scatters.reduce_runs, reducing, hardware, config),
+        grid_stride_launch(problem.elements, scatters.reduce_runs, reducing, hardware, config),
     )
     return _lacking(problem, hardware) or lacking(hardware, torch.int64) or Plan(steps)

@@ -6,7 +6,7 @@ import torch
 
 from gems_core.plugin import Config, Decline, Hardware, Plan, Scratch, Sorting, specialize, strided
 from gems_core.portable.kernels import sorts
-from gems_core.portable.tiling import is_wide, lacking, over
+from gems_core.portable.tiling import grid_stride_launch, is_wide, lacking
 
 OTHER_TIES = "it keeps equal elements in their order, and stock PyTorch may not"
 
@@ -41,7 +41,9 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
             "KEY": problem.key(problem.selects),
             "WIDE": is_wide(problem, hardware),
         }
-        steps.append(over(problem.rows * merged_length, sorts.merge_runs, args, hardware, config))
+        steps.append(
+            grid_stride_launch(problem.rows * merged_length, sorts.merge_runs, args, hardware, config)
+        )
         length, run, held = merged_length, merged_run, merged
     lacks = lacking(hardware, problem.source.dtype, torch.int64)
     return lacks or Plan(steps, slower=None if problem.stable else OTHER_TIES)

@@ -28,7 +28,7 @@ def grid(tiles: int, hardware: Hardware, config: Config) -> tuple[int]:
     return (programs,)
 
 
-def over(
+def grid_stride_launch(
     total: int,
     kernel: Any,
     args: dict[str, Any],

@@ -17,11 +17,11 @@ from gems_core.plugin import (
     Scratch,
     Truth,
     ceil_div,
+    contiguous_strides,
     word_dtype,
 )
 from gems_core.portable.kernels import truth
 from gems_core.portable.tiling import grid, is_wide, lacking, reducible
-from gems_core.problems.layout import contiguous_strides
 
 _NARROW = 16
 _PROGRAMS_PER_UNIT = 4

@@ -79,7 +79,7 @@ class _DefaultAction(int):
     """
 
     def install(self, on_exit: Callable[[], None]) -> None:
-        self._last_words = on_exit
+        self._on_exit = on_exit
         self._masks: dict[int, set[int]] = {}
         _signal.signal(_SIGTERM, self)  # The public function would turn it into a plain 0.
         self._watch()
@@ -87,7 +87,7 @@ class _DefaultAction(int):
 
     def __call__(self, *details: object) -> None:
         try:
-            self._last_words()
+            self._on_exit()
         finally:
             ctypes.CDLL(None).signal(_SIGTERM, None)  # Unlike Python's, it works in any thread.
             os.kill(os.getpid(), _SIGTERM)

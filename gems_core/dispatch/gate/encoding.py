@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gems_core._compat.torch_private import generator_address
+from gems_core.checking.constants import constant_name
 from gems_core.planning.calls import Call
 from gems_core.planning.generators import generator_of
 from gems_core.planning.lowering import Slot
@@ -55,7 +56,7 @@ class Encoder:
         return [template.input_count, *_counted(constants), *_counted(instructions)]
 
     def dtype(self, dtype: torch.dtype) -> int:
-        return self._dtype_code(str(dtype).removeprefix("torch.").encode())
+        return self._dtype_code(constant_name(dtype).encode())
 
     def _is_native(self, route: Served) -> bool:
         kinds = (NativeLaunch, SortStep) if self._launch else ()

@@ -24,7 +24,7 @@ from gems_core.files import make_private_folder
 from gems_core.interrupts import raise_if_interrupt
 from gems_core.runtime.progress import waiting
 
-_SEAL_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _loads = itertools.count(1)
 
 
@@ -109,8 +109,8 @@ def _build(source: Path, compiler: str, flags: list[str], announce: bool) -> byt
         return built.read_bytes()
 
 
-def _seal(content: bytes, path: Path) -> bytes:
-    """It follows the library in its file, and covers the name, so that no other library passes for it."""
+def _checksum(content: bytes, path: Path) -> bytes:
+    """It ends the library's file, and covers the file's name too, so that no other library passes for it."""
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
@@ -120,7 +120,7 @@ def _store(path: Path, content: bytes) -> None:
     try:
         with open(descriptor, "wb") as file:
             os.fchmod(descriptor, 0o644)
-            file.write(content + _seal(content, path))
+            file.write(content + _checksum(content, path))
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
@@ -145,7 +145,7 @@ def _load(descriptor: int, path: Path) -> ctypes.PyDLL:
         ):
             raise OSError("another user could write the library")
         content = os.pread(descriptor, status.st_size, 0)
-        if content[-_SEAL_BYTES:] != _seal(content[:-_SEAL_BYTES], path):
+        if content[-_CHECKSUM_BYTES:] != _checksum(content[:-_CHECKSUM_BYTES], path):
             raise OSError("the library is damaged")
         # The loader knows a library by its path, so this one is one that no later library can have.
         return ctypes.PyDLL(f"/proc/self/fd/{'./' * next(_loads)}{descriptor}")
