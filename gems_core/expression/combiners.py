@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from gems_core.expression import primitives as ex
-from gems_core.expression.nodes import Expr, constant, is_constant, walk
+from gems_core.expression.nodes import Expr, constant, is_constant, mantissa_bits, walk
 
 Values = tuple[Expr, ...]
 Masked = Callable[[Expr, Expr], Expr]
@@ -64,7 +64,7 @@ _JOINS: dict[str, Callable[..., Expr]] = {
 
 
 def over_tiles(totals: Values, tile: Values, copies: Sequence[Values]) -> Values:
-    """`totals`, which fold the parameters `tile`, as those of several tiles. Those join lanewise first."""
+    """`totals`, which fold one `tile`, over all its `copies`. These join lane by lane before each fold."""
     new: dict[Expr, list[Expr]] = {value: [copy[n] for copy in copies] for n, value in enumerate(tile)}
     for value in walk(totals):
         if value.op in _JOINS:
@@ -84,7 +84,7 @@ def _extreme(dtype: torch.dtype, largest: bool) -> Expr:
 
 @dataclass(frozen=True)
 class Sum(Combiner):
-    """A lane keeps what its roundings lost, so that the error does not grow with a row's length."""
+    """Compensated: a lane keeps what its roundings lost, so the error does not grow with a row's length."""
 
     def identity(self, like: Sequence[Expr]) -> Values:
         return (constant(0, like[0].dtype),)
@@ -138,7 +138,7 @@ class Extreme(Combiner):
 
 @dataclass(frozen=True)
 class FirstExtreme(Combiner):
-    """Of a value and its position. NaN wins, and among equals the least position."""
+    """A value and its position, as for ``argmax``. NaN wins, and among equals the least position."""
 
     largest: bool
 
@@ -168,8 +168,7 @@ class FirstExtreme(Combiner):
 
 
 def _power_of_two_below(x: Expr) -> Expr:
-    fraction_bits = round(-math.log2(torch.finfo(x.dtype).eps))
-    return ex.bitcast(ex.as_bits(x) & -(2**fraction_bits), x.dtype)
+    return ex.bitcast(ex.as_bits(x) & -(2 ** mantissa_bits(x.dtype)), x.dtype)
 
 
 def _scale_for_squaring(mean: Expr) -> tuple[Expr, Expr]:
@@ -182,7 +181,7 @@ def _scale_for_squaring(mean: Expr) -> tuple[Expr, Expr]:
 
 @dataclass(frozen=True)
 class Moments(Combiner):
-    """Of a mean, the sum of squared distances from it, and a count. Nothing large is ever subtracted."""
+    """Welford's mean, sum of squared distances from it, and count. Nothing large is ever subtracted."""
 
     def identity(self, like: Sequence[Expr]) -> Values:
         return (constant(0, like[0].dtype),) * 3
@@ -238,7 +237,7 @@ class Moments(Combiner):
 
 @dataclass(frozen=True)
 class SumOfExponentials(Combiner):
-    """Of a maximum and a sum, which stand for ``sum * exp(maximum)``. A row of -inf has a sum of 0."""
+    """Online softmax's maximum and sum, which stand for ``sum * exp(maximum)``. A row of -inf sums to 0."""
 
     exp: Callable[..., Expr] = ex.exp
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
@@ -11,6 +12,11 @@ import torch
 Number = bool | int | float
 
 HALVES = (torch.float16, torch.bfloat16)
+
+
+def mantissa_bits(dtype: torch.dtype) -> int:
+    """Those that a float stores, as 23 for float32."""
+    return round(-math.log2(torch.finfo(dtype).eps))
 
 
 class Expr:

@@ -14,6 +14,7 @@ from gems_core.expression import Expr
 Block = Sequence[Expr]
 """Four values: the int32 words that one counter gives, or the floats that are made of them."""
 
+BLOCK_WORDS = 4
 ROUNDS = 10
 MULTIPLIERS = (0xD2511F53 - 2**32, 0xCD9E8D57 - 2**32)
 KEY_STEPS = (0x9E3779B9 - 2**32, 0xBB67AE85 - 2**32)

@@ -20,7 +20,7 @@ MAX_ENTRIES = 4096
 MAX_TEMPLATES = 32
 """For one signature."""
 # Tracing takes several times as long as planning, which is wasted on a planner that pins every size.
-_ALWAYS_TRACED, _THEN_ONE_IN = 64, 16
+_MISSES_ALWAYS_TRACED, _LATER_TRACING_INTERVAL = 64, 16
 
 recorders: list[Callable[[Call, Choices], None]] = []
 """Each is told of every new layout that is planned."""
@@ -78,7 +78,7 @@ class RouteCache:
             recorder(call, choices_for(self._choices, call.signature, call.stock))
         family.misses += 1
         # A program whose shapes never change pays for no tracing.
-        due = 1 < family.misses <= _ALWAYS_TRACED or family.misses % _THEN_ONE_IN == 0
+        due = 1 < family.misses <= _MISSES_ALWAYS_TRACED or family.misses % _LATER_TRACING_INTERVAL == 0
         traced = planner.template(call.inputs, route) if due and not (watchers or recorders) else None
         if traced:
             family.templates = (traced, *family.templates)[:MAX_TEMPLATES]

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
+from gems_core.expression.philox import BLOCK_WORDS
 from gems_core.planning.calls import Call
 from gems_core.planning.routes import Served
 from gems_core.plugin.lowering import StateWord
 from gems_core.runtime.steps import NativeLaunch, Step
 from gems_core.symbolic import map_traced
-
-_WORDS_IN_A_BLOCK = 4
 
 TakeRandom = Callable[[torch.Generator, int], tuple[int, int] | None]
 """Moves a generator on under the lock that stock's draws take, which only C++ can hold.
@@ -43,7 +42,7 @@ def draws_from_the_devices_offset(call: Call, device: torch.device) -> bool:
 def seeded(route: Served, generator: torch.Generator, take_random: TakeRandom | None) -> Served:
     """`route` for one call, with the state that it takes from `generator` in place of each `StateWord`."""
     seed, offset = _take(generator, route.random_offset, take_random)
-    counter = offset // _WORDS_IN_A_BLOCK
+    counter = offset // BLOCK_WORDS
     words = [(number + 2**31) % 2**32 - 2**31 for number in (seed, seed >> 32, counter, counter >> 32)]
     return route._replace(steps=tuple(_with_state(step, words) for step in route.steps))
 

@@ -115,15 +115,11 @@ def _tuned(
 def _as_offered(kernel: Kernel, problem: Hashable, hardware: Hardware, config: Config) -> Config | None:
     """`config` in the kernel's own values, as 2 for 2.0; None if its space lacks one."""
     space, offered = kernel.space(problem, hardware) if kernel.space else {}, dict(config)
-    for name, value in config.items():
+    for name in config.keys() - {"kernel"}:
+        value = config[name]
         # 1 equals True, and is not meant by it.
-        same = [
-            own
-            for own in space.get(name, ())
-            if own == value and (type(own) is bool) == (type(value) is bool)
-        ]
-        if name != "kernel":
-            if not same:
-                return None
-            offered[name] = same[0]
+        same = [x for x in space.get(name, ()) if x == value and (type(x) is bool) == (type(value) is bool)]
+        if not same:
+            return None
+        offered[name] = same[0]
     return offered

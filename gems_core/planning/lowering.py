@@ -42,6 +42,7 @@ watchers: list[Callable[[Call, Lowered], None]] = []
 
 
 def described(call: Call) -> Described:
+    """`describe` on the call's own, plain numbers."""
     inputs = call.inputs  # `describe` leaves a cycle, which must not hold the tensors of the call.
     return describe(call.signature, lambda position, is_size: inputs[position])
 

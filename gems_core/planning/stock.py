@@ -17,7 +17,7 @@ from gems_core.plugin import HostScalar, Operand
 from gems_core.symbolic import map_traced, specialize
 from gems_core.symbolic.tape import value_of
 
-_EVERYWHERE = frozenset(
+_ALWAYS_IMPLEMENTED = frozenset(
     {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
@@ -114,14 +114,14 @@ def without_flags(flags: Kwargs, args: Args, kwargs: Kwargs) -> tuple[Args, Kwar
 def implements_dtype(stock: Stock, signature: Signature, call: Described) -> bool:
     """Whether stock takes this valid call's dtype. For the rarer ones that varies, so it is tried once."""
     overload = signature.overload
-    if not (overload.operator.probe_dtypes and call.tensors) or call.tensors[0].dtype in _EVERYWHERE:
+    if not (overload.operator.probe_dtypes and call.tensors) or call.tensors[0].dtype in _ALWAYS_IMPLEMENTED:
         return True
     first = call.tensors[0]
     words = tuple(value for value in call.arguments.values() if isinstance(value, str | bool))
     key = (overload, first.dtype, signature.device, min(first.rank, 2), first.elements > 0, words)
     if key not in _implemented:
         try:
-            call_stock(overload, *_miniature(signature, map_traced(value_of, call.arguments)), stock)
+            call_stock(overload, *_tiny_arguments(signature, map_traced(value_of, call.arguments)), stock)
             _implemented[key] = True
         except NotImplementedError:
             _implemented[key] = False
@@ -132,7 +132,7 @@ def implements_dtype(stock: Stock, signature: Signature, call: Described) -> boo
     return _implemented[key]
 
 
-def _miniature(signature: Signature, arguments: Kwargs) -> tuple[Args, Kwargs]:
+def _tiny_arguments(signature: Signature, arguments: Kwargs) -> tuple[Args, Kwargs]:
     is_any_empty = not all(operand.elements for operand in tensors_of([], arguments, Operand))
 
     def tensor(operand: Operand | HostScalar) -> torch.Tensor:

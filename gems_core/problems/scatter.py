@@ -100,7 +100,7 @@ class Scatter:
 
     @property
     def leeway(self) -> Leeway:
-        """For the judge of results: how far a right one may lie from stock's. Planners have no use for it."""
+        """For the judge of results. Planners have no use for it."""
         return ScatterLeeway(self)
 
     def split(self, layout: Layout) -> tuple[Shape, int, Shape]:

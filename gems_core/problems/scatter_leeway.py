@@ -30,10 +30,10 @@ class ScatterLeeway(Leeway):
         problem, limits = self._problem, torch.finfo(self._problem.accumulator)
         terms = problem.count + 1
         # In float64 the reference is just one more order, with errors and overflows of its own.
-        unrefereed = problem.accumulator == torch.float64
-        roundings = terms + 2 if unrefereed else min(terms, _SHORT_RUN) / 2 + 2
+        has_no_wider_reference = problem.accumulator == torch.float64
+        roundings = terms + 2 if has_no_wider_reference else min(terms, _SHORT_RUN) / 2 + 2
         underflow = terms * limits.tiny * limits.eps
-        any_order = unrefereed or problem.zeroed or not problem.deterministic
+        any_order = has_no_wider_reference or problem.zeroed or not problem.deterministic
         if problem.reduce == "prod":
             scale = finite_sizes(probe(_same, _same))
             # What a partial product loses below the normal range, the later factors magnify.

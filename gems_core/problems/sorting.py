@@ -12,14 +12,12 @@ from torch import Tensor
 
 from gems_core import expression as ex
 from gems_core.expression.body import Body
-from gems_core.expression.nodes import parameter
+from gems_core.expression.nodes import mantissa_bits, parameter
 from gems_core.problems import size_classes
 from gems_core.problems.layout import Shape, needs_64_bits
 from gems_core.problems.leeway import Leeway
 from gems_core.problems.view import View
 from gems_core.symbolic.instructions import WORDS
-
-_MANTISSA_BITS = {torch.float16: 10, torch.bfloat16: 7, torch.float32: 23, torch.float64: 52}
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ def _key(
     if dtype == torch.uint8:
         key = (key & 0xFF) - 0x80
     elif dtype.is_floating_point:
-        size, infinity = key & largest, largest >> _MANTISSA_BITS[dtype] << _MANTISSA_BITS[dtype]
+        size, infinity = key & largest, largest >> mantissa_bits(dtype) << mantissa_bits(dtype)
         key = ex.where(key < 0, ~size if signed_zeros else -size, size)
         key = key if nan_by_bits else ex.where(size > infinity, infinity + 1, key)
     return Body([bits], [~key if descending else key])
