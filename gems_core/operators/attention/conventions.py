@@ -47,6 +47,6 @@ def like(x: Operand, shape: Sequence[int] | None = None) -> Operand:
     return output(shape, x.dtype, [strides[axis] for axis in range(x.rank)])
 
 
-def no_seed(dtype: torch.dtype = torch.int64, shape: tuple[int, ...] = ()) -> Operand:
+def zero_seed(dtype: torch.dtype = torch.int64, shape: tuple[int, ...] = ()) -> Operand:
     """Zeros in the place of a seed or an offset, which only dropout reads."""
     return current.get().allocate(Allocation(shape, contiguous_strides(shape), dtype, 0))

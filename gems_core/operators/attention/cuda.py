@@ -11,8 +11,8 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression.nodes import HALVES
-from gems_core.operators.attention.conventions import attention, by_token, like, no_seed
-from gems_core.operators.attention.lowering import Call
+from gems_core.operators.attention.conventions import attention, by_token, like, zero_seed
+from gems_core.operators.attention.lowering import AttentionCall
 from gems_core.plugin import (
     MapBuilder,
     Operand,
@@ -43,28 +43,30 @@ def _is_aligned(x: Operand) -> bool:
     return x.strides[3] == 1 and x.alignment == 16 and gcd(vector, *steps) == vector
 
 
-def _in_halves(call: Call) -> Call:
+def _checked_16_bit(call: AttentionCall) -> AttentionCall:
     require(call.query.dtype in HALVES, "this attention takes only 16-bit floats")
     depths = call.query.shape[3], call.value.shape[3]
     require(gcd(8, *depths) == 8 and max(depths) <= _DEEPEST_HEAD, "this attention has no such size of head")
     return call
 
 
-def _flash(query: Operand, key: Operand, value: Operand, dropout: float, causal: bool, scale: Any) -> Call:
+def _flash(
+    query: Operand, key: Operand, value: Operand, dropout: float, causal: bool, scale: Any
+) -> AttentionCall:
     _require_pairing()
-    call = _in_halves(Call(query, key, value, None, dropout, causal, scale, ends_align=True))
+    call = _checked_16_bit(AttentionCall(query, key, value, None, dropout, causal, scale, ends_align=True))
     require(query.shape[3] == value.shape[3], "the sizes do not match")
     return call
 
 
-def _cudnn(call: Call) -> Call:
+def _cudnn(call: AttentionCall) -> AttentionCall:
     if call.bias:
         require(call.bias.dtype == call.query.dtype, "the mask has another dtype")
         require(call.bias.rank in (2, 4), "the mask has the wrong rank")
-    return _in_halves(call)
+    return _checked_16_bit(call)
 
 
-def _efficient(call: Call) -> Call:
+def _efficient(call: AttentionCall) -> AttentionCall:
     query, key, value, bias = call.query, call.key, call.value, call.bias
     require(query.dtype != torch.float64, "this attention takes no float64")
     require(query.shape[1] == key.shape[1], "this attention has no grouped heads")
@@ -88,7 +90,7 @@ def flash(
     call = _flash(query, key, value, dropout, is_causal, scale)
     out, logsumexp = like(query), output(call.shape[:3], torch.float32)
     call.forward(out, logsumexp)
-    seeds = no_seed(torch.uint64, (2,)), no_seed(torch.uint64)
+    seeds = zero_seed(torch.uint64, (2,)), zero_seed(torch.uint64)
     return out, logsumexp, None, None, *call.scores[2:], *seeds, output((0,), query.dtype)
 
 
@@ -111,13 +113,13 @@ def cudnn(
     is_causal: bool, wants_debug_mask: bool, *, scale: float | None,
 ) -> tuple[Any, ...]:  # fmt: skip
     require(not wants_debug_mask, "the scores are never stored")
-    call = _cudnn(Call(query, key, value, bias, dropout, is_causal, scale))
+    call = _cudnn(AttentionCall(query, key, value, bias, dropout, is_causal, scale))
     out, logsumexp = like(query, call.shape), None
     if wants_logsumexp:
         _require_pairing()
         logsumexp = output((*call.shape[:3], 1), torch.float32)
     call.forward(out, logsumexp)
-    return out, logsumexp, None, None, *call.scores[2:], no_seed(), no_seed(), None
+    return out, logsumexp, None, None, *call.scores[2:], zero_seed(), zero_seed(), None
 
 
 @attention(aten._scaled_dot_product_cudnn_attention_backward.default)
@@ -129,7 +131,7 @@ def cudnn_backward(
 ) -> tuple[Operand, ...]:  # fmt: skip
     _require_pairing()
     require(query_starts is None and key_starts is None, "the sequences are packed")
-    call = _cudnn(Call(query, key, value, bias, dropout, is_causal, scale))
+    call = _cudnn(AttentionCall(query, key, value, bias, dropout, is_causal, scale))
     grads = like(query), like(key), like(value)
     call.backward(grad_out, out, logsumexp, *grads, None)
     return grads
@@ -140,7 +142,7 @@ def efficient(
     query: Operand, key: Operand, value: Operand, bias: Operand | None, wants_logsumexp: bool, dropout: float,
     is_causal: bool, *, scale: float | None,
 ) -> tuple[Operand, ...]:  # fmt: skip
-    call = _efficient(Call(query, key, value, bias, dropout, is_causal, scale))
+    call = _efficient(AttentionCall(query, key, value, bias, dropout, is_causal, scale))
     batch, heads, queries, _ = call.shape
     padded = ceil_div(queries, _PADDED_QUERIES) * _PADDED_QUERIES if wants_logsumexp else 0
     out, logsumexp = by_token(call.shape, query.dtype), output((batch, heads, padded), torch.float32)
@@ -151,7 +153,7 @@ def efficient(
         loop.write(logsumexp, ex.constant(math.inf, torch.float32))
         loop.solve()
     call.forward(out, logsumexp if wants_logsumexp else None)
-    return out, logsumexp, no_seed(), no_seed()
+    return out, logsumexp, zero_seed(), zero_seed()
 
 
 @attention(
@@ -164,7 +166,7 @@ def efficient_backward(
     *, scale: float | None,
 ) -> tuple[Operand | None, ...]:  # fmt: skip
     _require_pairing()
-    call = _efficient(Call(query, key, value, bias, dropout, is_causal, scale))
+    call = _efficient(AttentionCall(query, key, value, bias, dropout, is_causal, scale))
     batch, heads, queries, keys = call.scores
     padded = ceil_div(queries, _PADDED_QUERIES) * _PADDED_QUERIES
     require(logsumexp.shape == (batch, heads, padded), "the log-sum-exp does not fit the call")

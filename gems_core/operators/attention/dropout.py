@@ -16,7 +16,7 @@ from gems_core._compat.torch_private import below_autograd, hide_from_dynamo, wi
 from gems_core.operators.attention import reference
 from gems_core.operators.attention.conventions import attention, like
 from gems_core.operators.attention.generic import checked_bias, gradients
-from gems_core.operators.attention.lowering import Call
+from gems_core.operators.attention.lowering import AttentionCall
 from gems_core.plugin import Operand, output
 from gems_core.plugin.schemas import schema_of
 
@@ -36,9 +36,9 @@ BACKWARD = torch.ops.gems.attention_with_dropout_backward.default
 
 def _call(
     query: Operand, key: Operand, value: Operand, bias: Operand | None, seed: Operand, *options: Any
-) -> Call:
+) -> AttentionCall:
     rate, is_causal, scale = options
-    return checked_bias(Call(query, key, value, bias, rate, is_causal, scale, seed=seed), range(5))
+    return checked_bias(AttentionCall(query, key, value, bias, rate, is_causal, scale, seed=seed), range(5))
 
 
 @attention(FORWARD, is_stock_on_cpu=True)

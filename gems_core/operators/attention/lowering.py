@@ -10,11 +10,11 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression import philox
-from gems_core.expression.body import Body, MissingPrimitive, Primitives
+from gems_core.expression.body import Body, Primitives
 from gems_core.expression.nodes import parameter
 from gems_core.plugin import Attention, AttentionBackward, Layout, Operand, View, require, solve, specialize
 from gems_core.plugin.lowering import current
-from gems_core.plugin.operands import Unsupported
+from gems_core.plugin.map_builder import declining_missing_primitives
 from gems_core.plugin.promotion import FLOATS
 from gems_core.problems.attention import Dropout
 
@@ -23,7 +23,7 @@ _LONGEST = 2**29
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     """The arguments that a forward pass and its backward have in common. Making one checks them."""
 
     query: Operand
@@ -34,7 +34,7 @@ class Call:
     is_causal: bool
     scale: float | None
     ends_align: bool = False
-    """The causal mask lets the last query see the last key, and not the first only the first."""
+    """The causal mask is aligned to the lower right, so the last query sees the last key."""
     seed: Operand | None = None
     """Of gems' own dropout."""
 
@@ -65,7 +65,7 @@ class Call:
         operands: dict[str, Operand] = {}
         problem = self._problem(out, logsumexp, operands)
         is_decoding = problem.queries == 1 and problem.group > 1 and not self.is_causal
-        # Dropout tells a head from a query.
+        # Dropout's counters hold the head and the query, so folding them would drop other weights.
         solve(_heads_as_queries(problem) if is_decoding and not self.seed else problem, **operands)
 
     def backward(self, grad_out: Operand, out: Operand, logsumexp: Operand, *grads: Operand | None) -> None:
@@ -113,7 +113,7 @@ class Call:
 
 
 def drop_threshold(rate: float) -> int:
-    """That share of all int32 values is less."""
+    """The int32 below which a share `rate` of all int32 values lie."""
     return math.floor(rate * 2.0**32) - 2**31
 
 
@@ -128,10 +128,8 @@ def _dropout(seed: Operand, rate: float, operands: dict[str, Operand]) -> Dropou
 @functools.cache
 def _philox(primitives: Primitives) -> Body:
     words = [parameter(("word", n), torch.int32) for n in range(6)]
-    try:
+    with declining_missing_primitives():
         return Body(words, philox.philox(words[:4], words[4:]), primitives)
-    except MissingPrimitive as reason:
-        raise Unsupported(str(reason)) from None
 
 
 def _view(name: str, operand: Operand, operands: dict[str, Operand]) -> View:

@@ -38,6 +38,7 @@ def reference(function: Any) -> Callable[..., Any]:
 
 
 def ends_align(name: str) -> bool:
+    """Whether it is CUDA's flash attention, the only one with `AttentionCall.ends_align`."""
     return "flash" in name and "cpu" not in name
 
 

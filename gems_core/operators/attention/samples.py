@@ -23,16 +23,16 @@ def drawing(function: Any) -> Callable[[Draw], Arguments]:
     """The shape's last two sizes are the numbers of queries and of keys."""
     schema = schema_of(function)
     name, parameters = schema.name, {p.name for p in schema.parameters}
-    is_strict = "efficient" in name
-    is_on_cuda = is_strict or "cudnn" in name or ("flash" in name and "cpu" not in name)
+    is_efficient = "efficient" in name
+    is_on_cuda = is_efficient or "cudnn" in name or ends_align(name)
     has_dropout = "seed" in parameters
 
     def draw(d: Draw) -> Arguments:
         dtype = d.dtype if d.dtype.is_floating_point else torch.float32
-        if is_on_cuda and dtype.itemsize > (4 if is_strict else 2):
+        if is_on_cuda and dtype.itemsize > (4 if is_efficient else 2):
             dtype = torch.bfloat16
         queries, keys = (max(size if d.typical else size % _LONGEST, 1) for size in (1, 1, *d.shape)[-2:])
-        batch, key_heads, group = d.plan.choice(((1, 2, 1), (2, 1, 1), (1, 2, 1 if is_strict else 2)))
+        batch, key_heads, group = d.plan.choice(((1, 2, 1), (2, 1, 1), (1, 2, 1 if is_efficient else 2)))
         depth = d.plan.choice((64, 8, 24, 16 if is_on_cuda else 19))
         heads, by_token = key_heads * group, d.chance()
 
@@ -46,7 +46,8 @@ def drawing(function: Any) -> Callable[[Draw], Arguments]:
         ):
             shape = (d.plan.choice((batch, 1)), d.plan.choice((heads, 1)), queries, keys)
             bias = torch.randn(shape, generator=d.data).masked_fill(d.mask(shape, 0.2), -math.inf).to(dtype)
-            bias = pad(bias, (0, -keys % 8))[..., :keys].expand(batch, heads, -1, -1) if is_strict else bias
+            if is_efficient:
+                bias = pad(bias, (0, -keys % 8))[..., :keys].expand(batch, heads, -1, -1)
         given: dict[str, Any] = {
             "query": operand(heads, queries),
             "key": operand(key_heads, keys),
