@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from gems_core.expression.nodes import HALVES
-from gems_core.operators.memory_formats import dense_format, suggested
+from gems_core.operators.memory_formats import dense_format_strides, suggested_strides
 from gems_core.operators.normalizing import (
     Results,
     affine,
@@ -17,7 +17,6 @@ from gems_core.operators.normalizing import (
     draw_channels,
     draw_parameter,
     inverse_std,
-    laid_along,
     parameter_dtype,
     read,
     read_optional,
@@ -25,6 +24,7 @@ from gems_core.operators.normalizing import (
     saved_dtype,
     slope,
     statistics_of,
+    with_layout_of,
 )
 from gems_core.operators.reducing import finite_values, normalization
 from gems_core.plugin import (
@@ -131,7 +131,7 @@ def gradients(
     mask: Sequence[bool],
 ) -> Results:
     """`statistics` are the saved ones, or with an `eps`, the running mean and variance."""
-    grad = laid_along(source, grad)
+    grad = with_layout_of(source, grad)
     require(weight or not any(mask[1:]), "a gradient is wanted for an absent parameter")
     loop = _channel_rows(source)
     x, g = read(loop, source), read(loop, grad)
@@ -197,7 +197,7 @@ def native_batch_norm(
     dtype = saved_dtype(device_type, p.dtype_for(source, training))
     if device_type == "cpu":
         are_dense = all(is_contiguous(each.shape, each.strides) for each in p if each)
-        strides = (dense_format(source) if are_dense else None) or suggested(source)
+        strides = (dense_format_strides(source) if are_dense else None) or suggested_strides(source)
     else:
         strides = preserved(source)
     out, saves = output(source.shape, source.dtype, strides), training or device_type != "cpu"
@@ -240,8 +240,8 @@ def native_batch_norm_backward(
 
 
 def _gradient_strides(grad: Operand, source: Operand, training: bool, device_type: str) -> Shape:
-    dense, plain = dense_format(source), contiguous_strides(source.shape)
+    dense, plain = dense_format_strides(source), contiguous_strides(source.shape)
     if device_type == "cuda":
-        return suggested(source) if training and dense else plain
-    is_alike = dense and dense_format(grad) and suggested(grad) == suggested(source)
-    return dense if dense and is_alike else suggested(source)
+        return suggested_strides(source) if training and dense else plain
+    is_alike = dense and dense_format_strides(grad) and suggested_strides(grad) == suggested_strides(source)
+    return dense if dense and is_alike else suggested_strides(source)

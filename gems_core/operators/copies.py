@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from gems_core.operators.halves import MAX_WIDTH, TOO_WIDE, in_halves
-from gems_core.operators.memory_formats import concatenated
+from gems_core.operators.halves import MAX_WIDTH, TOO_WIDE, split_elements
+from gems_core.operators.memory_formats import cat_strides
 from gems_core.operators.registry import operator
 from gems_core.plugin import (
     Draw,
@@ -51,7 +51,7 @@ def copy(
         axes = [replace(axis, shift=shift) for axis, shift in zip(axes, shifts, strict=True)]
     width = source.dtype.itemsize
     if width > MAX_WIDTH:
-        axes, width, start, rotation = in_halves(axes, (1, 1)), width // 2, start * 2, rotation * 2
+        axes, width, start, rotation = split_elements(axes, (1, 1)), width // 2, start * 2, rotation * 2
     axes = merged(in_memory_order(axes), 2)
     if rotation and len(axes) == 1:
         axes, rotation = [replace(axes[0], shift=rotation)], 0
@@ -127,7 +127,7 @@ def roll(source: Operand, shifts: Sequence[int], dims: Sequence[int]) -> Operand
         axis = source.axis(dim)
         totals[axis] = (totals[axis] - shift) % source.shape[axis]
         if concatenates:
-            like = like.viewed(like.shape, concatenated(like, axis, -shift % source.shape[axis]))
+            like = like.viewed(like.shape, cat_strides(like, axis, -shift % source.shape[axis]))
     out = output(source.shape, source.dtype, like.strides if concatenates else None)
     return copy(out, source, shifts=totals)
 

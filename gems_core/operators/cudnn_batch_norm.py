@@ -14,7 +14,7 @@ from gems_core.operators.batch_norm import (
     normalize_by_running,
     without_empty_axes,
 )
-from gems_core.operators.memory_formats import lies_as, suggested
+from gems_core.operators.memory_formats import has_strides, suggested_strides
 from gems_core.operators.normalizing import Results, draw_channels, draw_parameter, statistics_of
 from gems_core.operators.reducing import finite_values, normalization
 from gems_core.plugin import Draw, Operand, is_contiguous, output, prefer_stock, require
@@ -24,21 +24,22 @@ from gems_core.problems.layout import Shape, needs_64_bits
 
 aten = torch.ops.aten
 
-# Older releases of cuDNN refuse less.
+# Older releases of cuDNN refuse a smaller eps.
 _LEAST_EPS = 1e-5
 _MOST_SAMPLES = 65535
 
 
 def _result_strides(source: Operand, eps: float, *vectors: Operand | None) -> Shape:
-    """It declines what cuDNN might not take."""
+    """It declines the call if cuDNN might reject it."""
     require(source.dtype != torch.bfloat16 and 2 <= source.rank <= 5, "cuDNN does not take this input")
     require(source.shape[0] <= _MOST_SAMPLES and not needs_64_bits(source.elements), "the input is too large")
     require(source.elements and eps >= _LEAST_EPS, "the input is empty, or eps is too small")
     wanted = source.shape[1:2], ex.opmath(source.dtype)
     fit = all((v.shape, v.dtype) == wanted and is_contiguous(v.shape, v.strides) for v in vectors if v)
     require(fit and source.dtype.is_floating_point, "a parameter or a statistic does not fit")
-    require(lies_as(source, suggested(source)), "the input is not contiguous in its memory format")
-    return suggested(source)
+    strides = suggested_strides(source)
+    require(has_strides(source, strides), "the input is not contiguous in its memory format")
+    return strides
 
 
 def _draw(d: Draw) -> Arguments:

@@ -80,7 +80,7 @@ def normal_(target: Operand, mean: float, std: float, *, generator: None) -> Ope
 
 
 def log_of_uniform(unit: Expr) -> Expr:
-    """It is never zero, since sampling divides by it."""
+    """The logarithm, kept from zero as in ATen, since ``multinomial`` divides by it."""
     return ex.where(unit >= 1 - _BELOW_ONE, -_BELOW_ONE, ex.fast_log(unit))
 
 

@@ -7,7 +7,7 @@ import torch
 from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.operators import sampling
-from gems_core.operators.memory_formats import suggested
+from gems_core.operators.memory_formats import suggested_strides
 from gems_core.operators.moves import assign, fill
 from gems_core.operators.registry import operator
 from gems_core.plugin import (
@@ -62,7 +62,7 @@ def native_dropout(x: Operand, p: float, train: bool | None) -> tuple[Operand, O
     operands = (out, mask, x)
     if not current.get().hardware.stock_philox_threads:
         sampling.sample(operands, like, write)
-    elif (vector := _stocks_vector(x)) == 1:
+    elif (vector := _stock_vector_size(x)) == 1:
         sampling.sample(operands, contiguous_strides(x.shape), write)
     else:
         if vector * x.dtype.itemsize < MAX_ALIGNMENT:
@@ -71,7 +71,7 @@ def native_dropout(x: Operand, p: float, train: bool | None) -> tuple[Operand, O
     return out, mask
 
 
-def _stocks_vector(x: Operand) -> int:
+def _stock_vector_size(x: Operand) -> int:
     """How many neighbours a thread of ATen's CUDA kernel takes at a time."""
     return specialize(gcd(x.alignment // x.dtype.itemsize, x.elements)) if is_dense(x) else 1
 
@@ -95,5 +95,5 @@ def native_dropout_backward(grad: Operand, mask: Operand, scale: float) -> Opera
     if call_device().type == "cpu":
         strides = elementwise_strides(grad.shape, [grad, mask])
     else:
-        strides = suggested(grad)
+        strides = suggested_strides(grad)
     return _scale(output(grad.shape, grad.dtype, strides), grad, mask, scale)

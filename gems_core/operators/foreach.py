@@ -17,6 +17,7 @@ from gems_core.operators.elementwise.activations import sigmoid
 from gems_core.operators.elementwise.conventions import like_first
 from gems_core.operators.elementwise.transcendental import BY_NAME
 from gems_core.operators.extremes import max_
+from gems_core.operators.memory_formats import has_strides
 from gems_core.operators.moves import assign, fill
 from gems_core.operators.reducing import finite_values
 from gems_core.operators.registry import INEXACT, operator
@@ -85,9 +86,7 @@ def _is_fused(lists: Sequence[Tensors]) -> bool:
     """Whether stock takes one kernel for all the tensors, and not the plain operator for each."""
 
     def is_like(x: Operand, first: Operand) -> bool:
-        axes = zip(x.shape, x.strides, first.strides, strict=False)
-        is_alike = x.shape == first.shape and all(size == 1 or a == b for size, a, b in axes)
-        return is_alike and x.dtype == lists[0][0].dtype
+        return x.shape == first.shape and has_strides(x, first.strides) and x.dtype == lists[0][0].dtype
 
     return call_device().type == "cuda" and all(
         is_dense(row[0]) and all(is_like(x, row[0]) for x in row) for row in zip(*lists, strict=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gems_core.operators.memory_formats import lies_as, suggested
+from gems_core.operators.memory_formats import has_strides, suggested_strides
 from gems_core.operators.normalizing import (
     Results,
     affine,
@@ -62,14 +62,14 @@ def _draw_backward(d: Draw) -> Arguments:
 
 
 def _result_strides(source: Operand, sizes: Shape, groups: int, *others: Operand) -> Shape:
-    """They are also those that some releases of stock demand of the input and the gradient."""
+    """Some releases of stock demand the same strides of the input and the gradient."""
     is_described = source.rank >= 2 and (*source.shape[:2], math.prod(source.shape[2:])) == sizes
     require(is_described, "N, C and HxW are not the input's")
     require(source.elements, "the input is empty")
     require(groups > 0 and sizes[1] % groups == 0, "the groups do not divide the channels")
     require(sizes[1] * sizes[2] > groups, "a group has one element, and its gradient is only rounding error")
-    strides = contiguous_strides(source.shape) if call_device().type == "cuda" else suggested(source)
-    are_dense = all(lies_as(each, strides) for each in (source, *others))
+    strides = contiguous_strides(source.shape) if call_device().type == "cuda" else suggested_strides(source)
+    are_dense = all(has_strides(each, strides) for each in (source, *others))
     require(are_dense, "an operand is not contiguous in the result's memory format")
     return strides
 

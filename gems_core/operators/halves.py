@@ -11,7 +11,7 @@ TOO_WIDE = "the elements are wider than 8 bytes"
 """For the few forms that cannot take an element half by half."""
 
 
-def in_halves(axes: Iterable[Axis], steps: tuple[int, ...]) -> list[Axis]:
+def split_elements(axes: Iterable[Axis], steps: tuple[int, ...]) -> list[Axis]:
     """Count each element as two halves on a new last axis.
 
     `steps` holds 1 for each operand that is split and 0 for an index, which is not.

@@ -174,7 +174,7 @@ def index_put(
     source = as_operand(values, base.dtype).broadcast_to(replaced(base.shape, axis, index.shape))
     declare_index(index, base.shape[axis], wrap_negative=True)
     index, source = flattened(index, 0, index.rank), flattened(source, axis, index.rank)
-    update = Update("sum" if accumulate else "assign", wrap_negative=True, repeats=accumulate)
+    update = Update("sum" if accumulate else "assign", wrap_negative=True, stock_is_deterministic=accumulate)
     out = updated(base, preserved(base))
     apply_update(out, axis, spread(index, source.shape, axis), source, update)
     return out

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gems_core.operators.halves import MAX_WIDTH, in_halves
+from gems_core.operators.halves import MAX_WIDTH, split_elements
 from gems_core.plugin import Operand, require, solve
 from gems_core.plugin.lowering import INDEX_DTYPES
 from gems_core.problems import Gather, Layout
@@ -67,7 +67,7 @@ def gather_along(
         return
     axes = axes_of(out.shape, out.strides, source_strides, index_strides)
     if width > MAX_WIDTH:
-        axes, width, stride = in_halves(axes, (1, 1, 0)), width // 2, stride * 2
+        axes, width, stride = split_elements(axes, (1, 1, 0)), width // 2, stride * 2
     axes = merged(in_memory_order(axes), 3)
     problem = Gather(
         shape=sizes(axes),

@@ -11,13 +11,13 @@ from gems_core.operators.normalizing import (
     affine,
     draw_affine,
     inverse_std,
-    laid_along,
     parameter_dtype,
     read,
     read_optional,
     row_mean,
     saved_dtype,
     statistics_of,
+    with_layout_of,
 )
 from gems_core.operators.reducing import finite_values, normalization, row_output
 from gems_core.plugin import (
@@ -165,7 +165,7 @@ def _backward(
     bias: Operand | None,
     mask: Sequence[bool],
 ) -> Results:
-    grad = laid_along(source, grad)
+    grad = with_layout_of(source, grad)
     rows = _rows(source, normalized)
     kept_shape = source.shape[: len(rows.kept)]
 

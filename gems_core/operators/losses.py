@@ -47,15 +47,16 @@ def _draw_nll(d: Draw, rank: int) -> Arguments:
 
 
 def _draw_nll_backward(d: Draw, rank: int) -> Arguments:
-    (x, target, weight, how, ignored), _ = _draw_nll(d, rank)
-    grad = d.lay_out(finite_values(d, target.shape if how == NONE else ()))
-    return (grad, x.contiguous() if rank == 4 else x, target, weight, how, ignored, draw_parameter(d, ())), {}
+    (x, target, weight, reduction, ignored), _ = _draw_nll(d, rank)
+    grad = d.lay_out(finite_values(d, target.shape if reduction == NONE else ()))
+    x = x.contiguous() if rank == 4 else x
+    return (grad, x, target, weight, reduction, ignored, draw_parameter(d, ())), {}
 
 
-def _check_nll(source: Operand, target: Operand, weight: Operand | None, how: int, ignored: int) -> int:
+def _check_nll(source: Operand, target: Operand, weight: Operand | None, reduction: int, ignored: int) -> int:
     """The axis of the classes."""
     require_float(source.dtype)
-    require(how in (NONE, MEAN, SUM), "the reduction is not valid")
+    require(reduction in (NONE, MEAN, SUM), "the reduction is not valid")
     axis = min(source.rank - 1, 1)
     classes, samples = source.shape[axis], source.shape[:axis] + source.shape[axis + 1 :]
     require(
@@ -86,14 +87,14 @@ def _element(loop: MapBuilder, operand: Operand, axis: int, index: ex.Expr, insi
 
 
 def _nll(
-    source: Operand, target: Operand, weight: Operand | None, how: int, ignored: int
+    source: Operand, target: Operand, weight: Operand | None, reduction: int, ignored: int
 ) -> tuple[Operand, Operand]:
-    axis = _check_nll(source, target, weight, how, ignored)
+    axis = _check_nll(source, target, weight, reduction, ignored)
     if call_device().type == "cuda":
-        require(source.rank > 1 or how != MEAN, "devices differ on the mean of one ignored sample")
-        is_refused = source.rank == 4 and how != NONE and current.get().deterministic
+        require(source.rank > 1 or reduction != MEAN, "devices differ on the mean of one ignored sample")
+        is_refused = source.rank == 4 and reduction != NONE and current.get().deterministic
         require(not is_refused, "stock has no deterministic kernel")
-    keeps_samples = how == NONE and source.rank > 1
+    keeps_samples = reduction == NONE and source.rank > 1
     out, total_weight = output(target.shape if keeps_samples else (), source.dtype), output((), source.dtype)
     loop = rows_of(target, None)
     index, counts = _class_of(loop, loop.read(target), source.shape[axis], ignored)
@@ -107,7 +108,7 @@ def _nll(
         nothing.solve()
     else:
         total, shares = loop.sum(loss), loop.sum(share)
-        loop.write_row(out, total / shares if how == MEAN else total)
+        loop.write_row(out, total / shares if reduction == MEAN else total)
         loop.write_row(total_weight, shares)
     loop.solve()
     return out, total_weight
@@ -118,20 +119,20 @@ def _nll_backward(
     source: Operand,
     target: Operand,
     weight: Operand | None,
-    how: int,
+    reduction: int,
     ignored: int,
     total_weight: Operand,
 ) -> Operand:
     prefer_stock("stock PyTorch clears the gradient at the speed of memory, and then writes one value a row")
-    axis = _check_nll(source, target, weight, how, ignored)
+    axis = _check_nll(source, target, weight, reduction, ignored)
     samples = [other for other in range(source.rank) if other != axis]
-    require(grad.shape == (target.shape if how == NONE else ()), "the gradient is not like the loss")
+    require(grad.shape == (target.shape if reduction == NONE else ()), "the gradient is not like the loss")
     require(not total_weight.rank, "the total weight is not a scalar")
     require(grad.dtype == total_weight.dtype == source.dtype, "an operand has another dtype")
     loop = MapBuilder(source.shape)
     index, counts = _class_of(loop, read(loop, target, samples), source.shape[axis], ignored)
-    value = -read(loop, grad, samples if how == NONE else None)
-    value = value / read(loop, total_weight) if how == MEAN else value
+    value = -read(loop, grad, samples if reduction == NONE else None)
+    value = value / read(loop, total_weight) if reduction == MEAN else value
     value = value * _element(loop, weight, 0, index, counts) if weight else value
     is_target = ex.eq(loop.position(axis), ex.where(counts, index, -1))
     out = loop.write(output(source.shape, source.dtype), ex.where(is_target, value, 0))
@@ -141,7 +142,7 @@ def _nll_backward(
 
 _forward = partial(normalization, size=lambda arguments: arguments["target"].elements)
 _backward = partial(normalization, problem=Map, size=lambda arguments: arguments["self"].elements)
-_of_classes = partial(_backward, stock_checks_indices=False)
+_nll_gradient = partial(_backward, stock_checks_indices=False)
 
 
 @_forward(with_forms(aten.nll_loss_forward.default), draw=partial(_draw_nll, rank=2))
@@ -156,13 +157,13 @@ def nll_loss2d_forward(source: Operand, *others: Any) -> tuple[Operand, Operand]
     return _nll(source, *others)
 
 
-@_of_classes(with_forms(aten.nll_loss_backward.default), draw=partial(_draw_nll_backward, rank=2))
+@_nll_gradient(with_forms(aten.nll_loss_backward.default), draw=partial(_draw_nll_backward, rank=2))
 def nll_loss_backward(grad: Operand, source: Operand, *others: Any) -> Operand:
     require(source.rank in (1, 2), "the input has another rank")
     return _nll_backward(grad, source, *others)
 
 
-@_of_classes(with_forms(aten.nll_loss2d_backward.default), draw=partial(_draw_nll_backward, rank=4))
+@_nll_gradient(with_forms(aten.nll_loss2d_backward.default), draw=partial(_draw_nll_backward, rank=4))
 def nll_loss2d_backward(grad: Operand, source: Operand, *others: Any) -> Operand:
     require(source.rank == 4, "the input has another rank")
     out = _nll_backward(grad, source, *others)
@@ -175,36 +176,36 @@ def _draw_mse(d: Draw) -> Arguments:
 
 
 def _draw_mse_backward(d: Draw) -> Arguments:
-    (x, target, how), _ = _draw_mse(d)
-    return (d.lay_out(finite_values(d, d.shape if how == NONE else ())), x, target, how), {}
+    (x, target, reduction), _ = _draw_mse(d)
+    return (d.lay_out(finite_values(d, d.shape if reduction == NONE else ())), x, target, reduction), {}
 
 
-def _difference(source: Operand, target: Operand, how: int) -> tuple[ReduceBuilder, ex.Expr]:
+def _difference(source: Operand, target: Operand, reduction: int) -> tuple[ReduceBuilder, ex.Expr]:
     require_float(source.dtype)
     require((target.shape, target.dtype) == (source.shape, source.dtype), "the target is not like the input")
-    require(how in (NONE, MEAN, SUM), "the reduction is not valid")
+    require(reduction in (NONE, MEAN, SUM), "the reduction is not valid")
     loop = rows_of(source, None)
     return loop, read(loop, source) - read(loop, target)
 
 
 @normalization(with_forms(aten.mse_loss.default), draw=_draw_mse)
-def mse_loss(source: Operand, target: Operand, how: int) -> Operand:
-    loop, error = _difference(source, target, how)
-    if how == NONE:
+def mse_loss(source: Operand, target: Operand, reduction: int) -> Operand:
+    loop, error = _difference(source, target, reduction)
+    if reduction == NONE:
         strides = elementwise_strides(source.shape, (source, target))
         out = loop.write(output(source.shape, source.dtype, strides), error * error)
     else:
         total = loop.sum(error * error)
-        out = loop.write_row(output((), source.dtype), row_mean(loop, total) if how == MEAN else total)
+        out = loop.write_row(output((), source.dtype), row_mean(loop, total) if reduction == MEAN else total)
     loop.solve()
     return out
 
 
 @_backward(with_forms(aten.mse_loss_backward.default), draw=_draw_mse_backward)
-def mse_loss_backward(grad: Operand, source: Operand, target: Operand, how: int) -> Operand:
-    loop, error = _difference(source, target, how)
+def mse_loss_backward(grad: Operand, source: Operand, target: Operand, reduction: int) -> Operand:
+    loop, error = _difference(source, target, reduction)
     require(grad.dtype == source.dtype, "the gradient has another dtype")
-    factor = loop.scalar(2 / loop.length if how == MEAN and loop.length else 2.0, error.dtype)
+    factor = loop.scalar(2 / loop.length if reduction == MEAN and loop.length else 2.0, error.dtype)
     out = loop.write(output(source.shape, source.dtype), factor * error * read(loop, grad))
     loop.solve()
     return out

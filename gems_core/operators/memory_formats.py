@@ -26,28 +26,28 @@ def in_format(shape: Shape, memory_format: torch.memory_format | None) -> Shape:
     return dense_in_order(shape, channels_last_order(len(shape)))
 
 
-def suggested(source: Operand, shape: Shape | None = None) -> Shape:
-    """For `shape`, or else its own, in the format that `source` suggests."""
+def suggested_strides(source: Operand, shape: Shape | None = None) -> Shape:
+    """For `shape`, or else that of `source`, in the memory format that `source` suggests."""
     return in_format(shape or source.shape, suggested_format(source))
 
 
-def lies_as(source: Operand, strides: Shape) -> bool:
-    """Whether it has these `strides`, on the axes where that shows."""
+def has_strides(source: Operand, strides: Shape) -> bool:
+    """Whether `source` has these `strides` on each axis whose size is not one."""
     return all(n == 1 or a == b for n, a, b in zip(source.shape, source.strides, strides, strict=True))
 
 
-def dense_format(source: Operand) -> Shape | None:
-    """Those of the first memory format in which `source` is contiguous, if there is one."""
+def dense_format_strides(source: Operand) -> Shape | None:
+    """The strides of the first memory format in which `source` is contiguous, if there is one."""
     formats = torch.contiguous_format, _CHANNELS_LAST.get(source.rank)
     layouts = (in_format(source.shape, each) for each in formats if each is not None)
-    return next((strides for strides in layouts if lies_as(source, strides)), None)
+    return next((strides for strides in layouts if has_strides(source, strides)), None)
 
 
-def concatenated(source: Operand, axis: int, cut: int) -> Shape:
+def cat_strides(source: Operand, axis: int, cut: int) -> Shape:
     """The strides that ``cat`` gives the two parts of `source` cut at `cut` along `axis`."""
     lengths = (cut, source.shape[axis] - cut)
     parts = [(*source.shape[:axis], length, *source.shape[axis + 1 :]) for length in lengths]
-    if source.rank in (4, 5) and all(_looks_channels_last(part, source.strides) for part in parts):
+    if source.rank in _CHANNELS_LAST and all(_looks_channels_last(part, source.strides) for part in parts):
         return dense_in_order(source.shape, channels_last_order(source.rank))
     return contiguous_strides(source.shape)
 

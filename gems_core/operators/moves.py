@@ -10,7 +10,7 @@ import torch
 from gems_core.expression import Expr
 from gems_core.operators.copies import copy
 from gems_core.operators.halves import MAX_WIDTH, TOO_WIDE
-from gems_core.operators.memory_formats import lies_as
+from gems_core.operators.memory_formats import has_strides
 from gems_core.plugin import MapBuilder, Operand, bits_of, call_device, require, word_dtype
 from gems_core.plugin.map_builder import REAL_DTYPES
 from gems_core.plugin.operands import Number
@@ -61,8 +61,8 @@ def assign(out: Operand, source: Operand) -> Operand:
 
 
 def _is_memcpy(out: Operand, source: Operand) -> bool:
-    """Every other copy of stock's turns each true byte into 1."""
-    return call_device().type != "cpu" and lies_as(source, out.strides) and is_dense(out)
+    """Whether stock copies bools as bytes. Its other copies turn each true byte into 1."""
+    return call_device().type != "cpu" and has_strides(source, out.strides) and is_dense(out)
 
 
 def inner_steps(out: Operand, axis: int) -> list[int]:

@@ -35,7 +35,7 @@ def require_like(grad: Operand, source: Operand) -> None:
     require((grad.shape, grad.dtype) == (source.shape, source.dtype), "the gradient is not like the input")
 
 
-def laid_along(source: Operand, grad: Operand) -> Operand:
+def with_layout_of(source: Operand, grad: Operand) -> Operand:
     """`grad`, copied if its memory runs along another axis. A Reduce would read one element of each line."""
     require_like(grad, source)
     axes = [axis for axis, size in enumerate(source.shape) if size > 1]

@@ -12,7 +12,7 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.operators.indexing import replaced
-from gems_core.operators.memory_formats import suggested
+from gems_core.operators.memory_formats import suggested_strides
 from gems_core.operators.moves import as_words, assign, distance_from, fill, load_placed, word_of
 from gems_core.operators.registry import operator
 from gems_core.plugin import Draw, Map, MapBuilder, Operand, bits_of, ceil_div, output, require
@@ -80,7 +80,7 @@ def constant_pad_nd(source: Operand, pad: Sequence[int], value: Number) -> Opera
     if not corner:
         return assign(output(shape, source.dtype, preserved(kept)), kept)
     require(all(shape[source.rank - len(pad) // 2 :]), "a padded axis is empty")
-    out = output(shape, source.dtype, suggested(source, tuple(shape)))
+    out = output(shape, source.dtype, suggested_strides(source, tuple(shape)))
     _place(out, kept, corner, value)
     return out
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from gems_core.operators.memory_formats import suggested
+from gems_core.operators.memory_formats import suggested_strides
 from gems_core.operators.reducing import finite_values, normalization
 from gems_core.plugin import (
     Draw,
@@ -149,7 +149,7 @@ def max_pool2d_with_indices(
         value = ex.widen(image.load(row, column, has_row & has_column))
         wins = ((value > best) | ex.isnan(value)) & (has_row & has_column)
         best, index = ex.where(wins, value, best), ex.where(wins, row * lengths[1] + column, index)
-    strides = suggested(source, shape)
+    strides = suggested_strides(source, shape)
     values = loop.write(output(shape, source.dtype, strides), best)
     indices = loop.write(output(shape, torch.int64, strides), index)
     loop.solve()
@@ -179,7 +179,7 @@ def max_pool2d_with_indices_backward(
     require((grad.dtype, indices.dtype) == (source.dtype, torch.int64), "an operand has another dtype")
     counts = [ceil_div(w.extent, w.stride) for w in windows]
     require(counts[0] * counts[1] <= _MOST_LOADS, "too many windows overlap")
-    out, first_axis = output(source.shape, source.dtype, suggested(source)), source.rank - 2
+    out, first_axis = output(source.shape, source.dtype, suggested_strides(source)), source.rank - 2
     # A cell of one stride each way lies in few windows, so a lane that takes it all reads each once.
     is_tiled = all(source.shape[axis] % w.stride == 0 for axis, w in enumerate(windows, first_axis))
     cell = [

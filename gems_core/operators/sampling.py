@@ -11,13 +11,12 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression import Expr, philox
-from gems_core.expression.philox import Block
-from gems_core.operators.memory_formats import lies_as
+from gems_core.expression.philox import BLOCK_WORDS, Block
+from gems_core.operators.memory_formats import has_strides
 from gems_core.plugin import MapBuilder, Operand, ceil_div, prefer_stock
 from gems_core.plugin.lowering import StateWord, current
 from gems_core.problems.layout import Shape
 
-_BLOCK_WORDS = 4
 BLOCK_FOR_EACH = "each element would compute a block of random numbers for itself"
 _THREADS_IN_A_GROUP = 256
 
@@ -37,7 +36,7 @@ def random_state(loop: MapBuilder) -> list[Expr]:
 
 def reserve(blocks: int) -> None:
     """Have each call move its generator on by so many `blocks` for each thread."""
-    current.get().random_offset = _BLOCK_WORDS * blocks
+    current.get().random_offset = BLOCK_WORDS * blocks
     if not follows_stock():
         prefer_stock("stock PyTorch draws other random numbers on this device")
 
@@ -47,7 +46,7 @@ def _reserve_for(elements: int) -> int:
     hardware = current.get().hardware
     most = hardware.stock_philox_threads or hardware.compute_units * _THREADS_IN_A_GROUP
     threads = min(ceil_div(elements, _THREADS_IN_A_GROUP) * _THREADS_IN_A_GROUP, most)
-    reserve(ceil_div(elements, _BLOCK_WORDS * threads))
+    reserve(ceil_div(elements, BLOCK_WORDS * threads))
     return threads
 
 
@@ -58,16 +57,16 @@ def uniforms(block: Block) -> Block:
 def sample(
     operands: Sequence[Operand], order: Shape, write: Write, values: Callable[[Block], Block] = uniforms
 ) -> None:
-    """Number the elements by the dense strides `order`, and give each thread's values to every T-th."""
+    """Number the elements by the dense strides `order`. Of T threads, thread t serves t, t + T, and so on."""
     elements, done = operands[0].elements, 0
     if not elements:
         return
     threads = _reserve_for(elements)
-    if all(lies_as(operand, order) for operand in operands):
+    if all(has_strides(operand, order) for operand in operands):
         operands, order = [operand.viewed((elements,), (1,)) for operand in operands], (1,)
-        if blocks := elements // (_BLOCK_WORDS * threads):
+        if blocks := elements // (BLOCK_WORDS * threads):
             _sample_whole_blocks(operands, blocks, threads, write, values)
-            done = blocks * _BLOCK_WORDS * threads
+            done = blocks * BLOCK_WORDS * threads
             operands = [operand.narrow(0, done, elements - done) for operand in operands]
     else:
         prefer_stock(BLOCK_FOR_EACH)
@@ -82,11 +81,11 @@ def sample(
 def _sample_whole_blocks(
     operands: Sequence[Operand], blocks: int, threads: int, write: Write, values: Callable[[Block], Block]
 ) -> None:
-    loop, length = MapBuilder((blocks, threads)), ((blocks - 1) * _BLOCK_WORDS + 1) * threads
+    loop, length = MapBuilder((blocks, threads)), ((blocks - 1) * BLOCK_WORDS + 1) * threads
     block = philox.block_of(random_state(loop), loop.position(1), loop.position(0))
     for word, value in enumerate(values(block)):
         parts = (operand.narrow(0, word * threads, length) for operand in operands)
-        write(loop, value, *(part.viewed(loop.shape, (_BLOCK_WORDS * threads, 1)) for part in parts))
+        write(loop, value, *(part.viewed(loop.shape, (BLOCK_WORDS * threads, 1)) for part in parts))
     loop.solve()
 
 
@@ -99,7 +98,7 @@ def sample_in_vectors(operands: Sequence[Operand], vector: int, write: Write) ->
     turn, thread = _turn_and_thread(
         loop, _anchored(loop.position(0), loop.read(views[-1])), _reserve_for(elements)
     )
-    state, count = random_state(loop), ceil_div(vector, _BLOCK_WORDS)
+    state, count = random_state(loop), ceil_div(vector, BLOCK_WORDS)
     words = [word for n in range(count) for word in philox.block_of(state, thread, turn * count + n)]
     value = philox.uniform(philox.chosen(words[:vector], loop.coordinate((vector, 1))))
     write(loop, value, *views)

@@ -29,6 +29,7 @@ from gems_core.plugin.promotion import require_float
 from gems_core.problems.layout import MAX_ALIGNMENT
 
 aten = torch.ops.aten
+# Up to these lengths stock is faster on CUDA. The second is for rows of whole, aligned vectors.
 _SHORT_ROW, _SHORT_ROW_OF_VECTORS = 160, 8
 
 

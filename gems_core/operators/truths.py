@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from gems_core.operators.copies import copy
-from gems_core.operators.halves import MAX_WIDTH, TOO_WIDE, in_halves
+from gems_core.operators.halves import MAX_WIDTH, TOO_WIDE, split_elements
 from gems_core.operators.registry import operator
 from gems_core.plugin import (
     Draw,
@@ -65,7 +65,7 @@ def _truth(source: Operand, dim: int | Sequence[int] | None, keepdim: bool, ever
     width = source.dtype.itemsize
     if width > MAX_WIDTH:
         require(not every, TOO_WIDE)
-        rows, reduced, width = in_halves(rows, (1, 0))[:-1], in_halves(reduced, (1, 0)), width // 2
+        rows, reduced, width = split_elements(rows, (1, 0))[:-1], split_elements(reduced, (1, 0)), width // 2
     rows, reduced = merged(in_memory_order(rows), 2), merged(in_memory_order(reduced), 2)
     problem = Truth(
         kept=sizes(rows),

@@ -9,7 +9,7 @@ import torch
 
 from gems_core.expression import opmath
 from gems_core.operators.copies import copy
-from gems_core.operators.halves import MAX_WIDTH, in_halves
+from gems_core.operators.halves import MAX_WIDTH, split_elements
 from gems_core.operators.indexing import replaced
 from gems_core.operators.moves import fill
 from gems_core.plugin import HostScalar, Operand, empty, output, require, scalar_tensor, solve, word_dtype
@@ -35,9 +35,10 @@ class Update:
     alpha: Number = 1
     wrap_negative: bool = False
     unique: bool = False
-    repeats: bool = False
+    stock_is_deterministic: bool = False
     """Stock PyTorch gives the same bits on every run, even on a device whose other scatters race."""
     zeroed: bool = False
+    """As `Scatter.zeroed`."""
 
 
 def as_operand(value: Operand | HostScalar | Number, dtype: torch.dtype) -> Operand:
@@ -64,7 +65,7 @@ def apply_update(out: Operand, axis: int, index: Operand, source: Operand, updat
     axes = axes_of(source.shape, out.strides, source.strides, index.strides)
     halved = dtype.itemsize < out.dtype.itemsize
     if halved:
-        axes = in_halves(axes, (1, 1, 0))
+        axes = split_elements(axes, (1, 1, 0))
     along = axes.pop(axis)
     groups = merged(in_memory_order(other for other in axes if other.strides[2]), 3)
     columns = merged(in_memory_order(other for other in axes if not other.strides[2]), 3)
@@ -93,7 +94,7 @@ def apply_update(out: Operand, axis: int, index: Operand, source: Operand, updat
         # Racing writes could leave an element with its two halves from different updates.
         deterministic=not same_value and (call.deterministic or (halved and reduce == "assign")),
     )
-    stock_races = None if update.repeats else call.hardware.stock_scatter_races
+    stock_races = None if update.stock_is_deterministic else call.hardware.stock_scatter_races
     if problem.order_shows and not (stock_races and stock_races(problem)):
         problem = replace(problem, deterministic=True)
     solve(problem, **operands)

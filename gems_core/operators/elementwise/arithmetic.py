@@ -8,7 +8,13 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression import Expr
-from gems_core.operators.elementwise.conventions import BOTH, last_first, like_first, moderate, second_factor
+from gems_core.operators.elementwise.conventions import (
+    SELF_AND_OTHER,
+    like_first,
+    moderate,
+    operands_reversed,
+    second_factor,
+)
 from gems_core.operators.registry import pointwise
 from gems_core.plugin import PointwiseBuilder, Promotion, output_dtype, require
 from gems_core.plugin.map_builder import REAL_DTYPES
@@ -26,26 +32,32 @@ def _term(x: Expr, loop: PointwiseBuilder) -> Expr:
     return x if loop.device_type == "cpu" or loop.number(x) is None else loop.unrounded(x)
 
 
-@pointwise(aten.add, promotion=Promotion.ARITHMETIC, dtypes=REAL_DTYPES, host_scalars=BOTH)
+@pointwise(aten.add, promotion=Promotion.ARITHMETIC, dtypes=REAL_DTYPES, host_scalars=SELF_AND_OTHER)
 def add(x: Expr, y: Expr, alpha: Expr, *, loop: PointwiseBuilder) -> Expr:
     require(output_dtype(loop.dtype) == torch.bool or loop.own_dtype(alpha) != torch.bool, "alpha is a bool")
     x, y = _term(x, loop), _term(y, loop)
     return x + y if loop.number(alpha) == 1 else multiply_add(alpha, y, x)
 
 
-@pointwise(aten.sub, promotion=Promotion.ARITHMETIC, dtypes=NUMBERS, host_scalars=BOTH)
+@pointwise(aten.sub, promotion=Promotion.ARITHMETIC, dtypes=NUMBERS, host_scalars=SELF_AND_OTHER)
 def sub(x: Expr, y: Expr, alpha: Expr, *, loop: PointwiseBuilder) -> Expr:
     require(torch.bool not in map(loop.own_dtype, (x, y, alpha)), "bools cannot be subtracted")
     x, y, factor = _term(x, loop), _term(y, loop), loop.number(alpha)
     return x - y if factor == 1 else multiply_add(loop.parameter(-factor), y, x)
 
 
-@pointwise(aten.rsub, promotion=Promotion.ARITHMETIC, dtypes=NUMBERS, host_scalars=BOTH, strides=last_first)
+@pointwise(
+    aten.rsub,
+    promotion=Promotion.ARITHMETIC,
+    dtypes=NUMBERS,
+    host_scalars=SELF_AND_OTHER,
+    strides=operands_reversed,
+)
 def rsub(x: Expr, y: Expr, alpha: Expr, *, loop: PointwiseBuilder) -> Expr:
     return sub.formula(y, x, alpha, loop=loop)
 
 
-@pointwise(aten.mul, promotion=Promotion.ARITHMETIC, dtypes=REAL_DTYPES, host_scalars=BOTH)
+@pointwise(aten.mul, promotion=Promotion.ARITHMETIC, dtypes=REAL_DTYPES, host_scalars=SELF_AND_OTHER)
 def mul(x: Expr, y: Expr, *, loop: PointwiseBuilder) -> Expr:
     return _term(x, loop) * second_factor(y, loop)
 

@@ -11,7 +11,7 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression import Expr
-from gems_core.operators.elementwise.conventions import BOTH, like_first
+from gems_core.operators.elementwise.conventions import SELF_AND_OTHER, like_first
 from gems_core.operators.registry import pointwise
 from gems_core.plugin import Operand, PointwiseBuilder, Promotion, require
 from gems_core.plugin.map_builder import REAL_DTYPES
@@ -23,7 +23,9 @@ aten = torch.ops.aten
 
 
 def _comparison(name: str, compare: Callable[[Expr, Expr], Expr]) -> None:
-    @pointwise(getattr(aten, name), promotion=Promotion.ALWAYS_BOOL, dtypes=REAL_DTYPES, host_scalars=BOTH)
+    @pointwise(
+        getattr(aten, name), promotion=Promotion.ALWAYS_BOOL, dtypes=REAL_DTYPES, host_scalars=SELF_AND_OTHER
+    )
     def formula(x: Expr, y: Expr) -> Expr:
         return compare(x, y)
 
@@ -70,18 +72,18 @@ def signbit(x: Expr) -> Expr:
     promotion=Promotion.NO_OPMATH,
     dtypes=REAL_DTYPES,
     masks=("condition",),
-    host_scalars=BOTH,
+    host_scalars=SELF_AND_OTHER,
 )
 def where(condition: Expr, x: Expr, y: Expr) -> Expr:
     return ex.where(condition, x, y)
 
 
-@pointwise(aten.maximum, dtypes=REAL_DTYPES, host_scalars=BOTH)
+@pointwise(aten.maximum, dtypes=REAL_DTYPES, host_scalars=SELF_AND_OTHER)
 def maximum(x: Expr, y: Expr) -> Expr:
     return ex.maximum(x, y)
 
 
-@pointwise(aten.minimum, dtypes=REAL_DTYPES, host_scalars=BOTH)
+@pointwise(aten.minimum, dtypes=REAL_DTYPES, host_scalars=SELF_AND_OTHER)
 def minimum(x: Expr, y: Expr) -> Expr:
     return ex.minimum(x, y)
 

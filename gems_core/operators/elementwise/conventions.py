@@ -1,4 +1,4 @@
-"""Habits that several of stock's pointwise kernels share."""
+"""Rules that several of stock's pointwise kernels share, for strides, scalars and sample values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gems_core.plugin.promotion import Input
 from gems_core.plugin.strides import elementwise_strides, preserved
 from gems_core.problems.layout import Shape, contiguous_strides
 
-BOTH = ("self", "other")
+SELF_AND_OTHER = ("self", "other")
 
 
 def without_nan(values: torch.Tensor) -> torch.Tensor:
@@ -26,7 +26,7 @@ def moderate(values: torch.Tensor) -> torch.Tensor:
     return values.clamp(-1e4, 1e4) if values.is_floating_point() else values
 
 
-def last_first(shape: Shape, operands: Sequence[Operand]) -> Shape:
+def operands_reversed(shape: Shape, operands: Sequence[Operand]) -> Shape:
     """The result's strides where stock gives TensorIterator the operands in reverse."""
     return elementwise_strides(shape, operands[::-1])
 
@@ -42,7 +42,7 @@ def contiguous(shape: Shape, operands: Sequence[Operand]) -> Shape:
     return contiguous_strides(shape)
 
 
-def first_last(shape: Shape, operands: Sequence[Operand]) -> Shape:
+def gradient_last(shape: Shape, operands: Sequence[Operand]) -> Shape:
     """The result's strides where stock gives TensorIterator the gradient after the other operands."""
     return elementwise_strides(shape, [*operands[1:], operands[0]])
 

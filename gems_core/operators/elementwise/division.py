@@ -9,7 +9,7 @@ import torch
 from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.expression.nodes import HALVES
-from gems_core.operators.elementwise.conventions import BOTH, is_scalar, moderate, second_factor
+from gems_core.operators.elementwise.conventions import SELF_AND_OTHER, is_scalar, moderate, second_factor
 from gems_core.operators.registry import pointwise
 from gems_core.plugin import Operand, PointwiseBuilder, Promotion, bits_of, require
 from gems_core.plugin.lowering import declare_divisor
@@ -38,7 +38,7 @@ def _reciprocal_on_host(y: Expr, loop: PointwiseBuilder) -> Expr | None:
     return loop.scalar(1.0 / number, y.dtype) if number else 1 / y
 
 
-@pointwise((aten.div.Tensor, aten.div.Scalar), promotion=Promotion.INT_TO_FLOAT, host_scalars=BOTH)
+@pointwise((aten.div.Tensor, aten.div.Scalar), promotion=Promotion.INT_TO_FLOAT, host_scalars=SELF_AND_OTHER)
 def div(x: Expr, y: Expr, *, loop: PointwiseBuilder) -> Expr:
     reciprocal = _reciprocal_on_host(y, loop)
     return x / second_factor(y, loop) if reciprocal is None else x * reciprocal
@@ -72,7 +72,7 @@ def _trunc_divide(x: Expr, y: Expr, loop: PointwiseBuilder) -> Expr:
     return ex.trunc(x / loop.unrounded(y) if is_one_number else loop.rounded(x / y))
 
 
-@pointwise(aten.floor_divide, dtypes=_FLOOR_DTYPES, host_scalars=BOTH, examples=_DIVISORS)
+@pointwise(aten.floor_divide, dtypes=_FLOOR_DTYPES, host_scalars=SELF_AND_OTHER, examples=_DIVISORS)
 def floor_divide(x: Expr, y: Expr, *, loop: PointwiseBuilder) -> Expr:
     require(loop.dtype in _FLOOR_DTYPES, "stock's kernels differ in how they round 16-bit floats here")
     if not loop.dtype.is_floating_point:
@@ -92,7 +92,7 @@ def floor_divide(x: Expr, y: Expr, *, loop: PointwiseBuilder) -> Expr:
 @pointwise(
     (aten.div.Tensor_mode, aten.div.Scalar_mode),
     dtypes=NUMBERS,
-    host_scalars=BOTH,
+    host_scalars=SELF_AND_OTHER,
     examples=_DIVISORS | {"rounding_mode": ("floor", "trunc")},
 )
 def div_and_round(x: Expr, y: Expr, mode: str | None, *, loop: PointwiseBuilder) -> Expr:

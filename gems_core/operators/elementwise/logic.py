@@ -9,7 +9,7 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.expression import Expr
-from gems_core.operators.elementwise.conventions import BOTH
+from gems_core.operators.elementwise.conventions import SELF_AND_OTHER
 from gems_core.operators.registry import pointwise
 from gems_core.plugin import PointwiseBuilder, Promotion
 from gems_core.plugin.map_builder import REAL_DTYPES
@@ -25,7 +25,7 @@ def _connective(name: str, join: Callable[[Expr, Expr], Expr]) -> None:
 
     truths = getattr(aten, f"logical_{name}")
 
-    @pointwise(truths, promotion=Promotion.ALWAYS_BOOL, dtypes=REAL_DTYPES, host_scalars=BOTH)
+    @pointwise(truths, promotion=Promotion.ALWAYS_BOOL, dtypes=REAL_DTYPES, host_scalars=SELF_AND_OTHER)
     def logical(x: Expr, y: Expr) -> Expr:
         return join(ex.ne(x, 0), ex.ne(y, 0))
 

@@ -9,9 +9,9 @@ import torch
 from gems_core import expression as ex
 from gems_core.expression import Expr
 from gems_core.operators.elementwise.conventions import (
-    first_last,
-    last_first,
+    gradient_last,
     like_first,
+    operands_reversed,
     without_nan,
 )
 from gems_core.operators.registry import INEXACT, pointwise
@@ -40,7 +40,7 @@ def threshold(x: Expr, bound: Expr, value: Expr, *, loop: PointwiseBuilder) -> E
     return ex.where(x <= _bound(bound, loop), value, x)
 
 
-@pointwise(aten.threshold_backward, dtypes=NUMBERS, strides=last_first)
+@pointwise(aten.threshold_backward, dtypes=NUMBERS, strides=operands_reversed)
 def threshold_backward(grad: Expr, x: Expr, bound: Expr, *, loop: PointwiseBuilder) -> Expr:
     return ex.where(x <= _bound(bound, loop), 0, grad)
 
@@ -50,7 +50,7 @@ def leaky_relu(x: Expr, slope: Expr) -> Expr:
     return ex.where(x > 0, x, x * slope)
 
 
-@pointwise(aten.leaky_relu_backward, strides=last_first)
+@pointwise(aten.leaky_relu_backward, strides=operands_reversed)
 def leaky_relu_backward(grad: Expr, x: Expr, slope: Expr, is_result: bool, *, loop: PointwiseBuilder) -> Expr:
     require(not is_result or loop.number(slope) >= 0, "a negative slope needs the input, not the result")
     return ex.where(x > 0, grad, grad * slope)
@@ -59,7 +59,7 @@ def leaky_relu_backward(grad: Expr, x: Expr, slope: Expr, is_result: bool, *, lo
 pointwise(aten._prelu_kernel, promotion=Promotion.SAME_DTYPE, strides=like_first)(leaky_relu.formula)
 
 
-@pointwise(aten._prelu_kernel_backward, promotion=Promotion.SAME_DTYPE, strides=first_last)
+@pointwise(aten._prelu_kernel_backward, promotion=Promotion.SAME_DTYPE, strides=gradient_last)
 def prelu_backward(grad: Expr, x: Expr, slope: Expr) -> tuple[Expr, Expr]:
     return ex.where(x > 0, grad, slope * grad), ex.where(x > 0, 0, x * grad)
 

@@ -12,7 +12,7 @@ from gems_core.expression import Expr
 from gems_core.operators import sampling
 from gems_core.operators.distributions import log_of_uniform
 from gems_core.operators.order.scans import scan
-from gems_core.operators.order.searching import first_not_below
+from gems_core.operators.order.searching import lower_bound
 from gems_core.operators.order.sorts import select_rows
 from gems_core.operators.registry import operator
 from gems_core.plugin import (
@@ -60,11 +60,11 @@ def multinomial(p: Operand, samples: int, replacement: bool = False, *, generato
         require(p.elements * p.dtype.itemsize < 2**31, "stock PyTorch draws for parts of so large a tensor")
         require(samples == 1 or not replacement, "stock PyTorch's numbers for this have not been matched")
     if samples == 1:
-        _draw_one(out, p)
+        _sample_one(out, p)
     elif replacement:
-        _draw_independently(out, p)
+        _sample_with_replacement(out, p)
     else:
-        _draw_distinct(out, p)
+        _sample_without_replacement(out, p)
     return out
 
 
@@ -87,7 +87,7 @@ def _largest_of_valid_rows(p: Operand) -> Operand:
 
 
 def _noise(p: Operand) -> Operand:
-    """It has a pass of its own, since a block of random numbers serves four elements that lie far apart."""
+    """Exponential noise, in a pass of its own: one block of it serves four elements that lie far apart."""
     q = empty(p.shape, p.dtype, preserved(p))
     sampling.sample([q], q.strides, lambda loop, unit, part: loop.write(part, -log_of_uniform(unit)))
     return q
@@ -97,7 +97,7 @@ def _score(loop: MapBuilder, p: Operand, q: Operand) -> Expr:
     return ex.widen(ex.cast(ex.widen(loop.read(p)) / ex.widen(loop.read(q)), p.dtype))
 
 
-def _draw_one(out: Operand, p: Operand) -> None:
+def _sample_one(out: Operand, p: Operand) -> None:
     q, rows = _noise(p), ReduceBuilder(p.shape, [p.rank - 1])
     # Valid scores order as their bits do, once -0.0 has lost its sign.
     _, index = rows.first_extreme(ex.as_bits(_score(rows, p, q)) & (2**31 - 1), largest=True)
@@ -105,7 +105,7 @@ def _draw_one(out: Operand, p: Operand) -> None:
     rows.solve()
 
 
-def _draw_distinct(out: Operand, p: Operand) -> None:
+def _sample_without_replacement(out: Operand, p: Operand) -> None:
     _largest_of_valid_rows(p)
     q, loop = _noise(p), MapBuilder(p.shape)
     loop.write(q, _score(loop, p, q))
@@ -113,7 +113,7 @@ def _draw_distinct(out: Operand, p: Operand) -> None:
     select_rows(empty(out.shape, p.dtype), out, q, p.rank - 1)
 
 
-def _draw_independently(out: Operand, p: Operand) -> None:
+def _sample_with_replacement(out: Operand, p: Operand) -> None:
     """The weights are integers, whose running totals cannot rise at a category that has no chance."""
     length, top, loop = p.shape[-1], _largest_of_valid_rows(p), MapBuilder(p.shape)
     weights = loop.write(empty(p.shape, torch.int64), ex.widen(loop.read(p)) / loop.read(top) * _HEAVIEST)
@@ -127,6 +127,6 @@ def _draw_independently(out: Operand, p: Operand) -> None:
     wanted = ex.minimum(ex.maximum(wanted, 1), total)
     loop.write(
         out,
-        first_not_below(loop, wanted, length, lambda at: loop.load(totals, start + ex.cast(at, torch.int64))),
+        lower_bound(loop, wanted, length, lambda at: loop.load(totals, start + ex.cast(at, torch.int64))),
     )
     loop.solve()

@@ -21,7 +21,7 @@ _STEPS = (8, 16, 24, 30)
 _MOST_COMPARED = 16
 
 
-def first_not_below(loop: MapBuilder, wanted: Expr, length: int, entry: Callable[[Expr], Expr]) -> Expr:
+def lower_bound(loop: MapBuilder, wanted: Expr, length: int, entry: Callable[[Expr], Expr]) -> Expr:
     """The first position whose `entry` is not below `wanted`, or else the last of `length`."""
     require(length <= 2 ** _STEPS[-1], "the table is too long to search")
     last, position = loop.scalar(length - 1, torch.int32), ex.constant(0, torch.int32)
@@ -60,7 +60,7 @@ def isin(elements: Operand, tests: Operand, *, assume_unique: bool = False, inve
     def entry(position: Expr) -> Expr:
         return ex.widen(loop.load(table, position))
 
-    is_found = ex.eq(entry(first_not_below(loop, wanted, tests.elements, entry)), wanted)
+    is_found = ex.eq(entry(lower_bound(loop, wanted, tests.elements, entry)), wanted)
     loop.write(out, ~is_found if invert else is_found)
     loop.solve()
     return out

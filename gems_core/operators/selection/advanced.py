@@ -39,6 +39,7 @@ from gems_core.problems.layout import (
     sizes,
     strides_of,
 )
+from gems_core.problems.scatter import Reduction
 
 # On these, stock makes the indices contiguous unless their strides are all alike.
 _EVEN_INDICES = ("cuda", "xpu", "mps")
@@ -86,10 +87,10 @@ def _iterated_strides(subscript: Subscript, shape: Shape, rank: int) -> list[Sha
     found = []
     for pick in subscript.picks:
         index = _expanded(
-            pick.indices.viewed(pick.indices.shape, (1,)) if pick.is_trusted else pick.indices,
+            pick.indices.viewed(pick.indices.shape, (1,)) if pick.is_from_mask else pick.indices,
             subscript.shape,
         )
-        own = index.strides if pick.is_trusted or index.dtype == torch.int64 else preserved(index)
+        own = index.strides if pick.is_from_mask or index.dtype == torch.int64 else preserved(index)
         # In a view, an axis of size one has the stride that would follow those inside it.
         strides, following = [], own[-1] if own else 1
         for size, stride in reversed([*zip(viewed, subscript.spanning((0,) * rank, own), strict=True)]):
@@ -113,7 +114,7 @@ def _expanded(index: Operand, shape: Shape) -> Operand:
 
 
 def _pick_elements(out: Operand, source: Operand, subscript: Subscript) -> None:
-    """With no slice to share an offset, it is followed where it is computed."""
+    """Each offset serves one element, so one Map computes it and loads, and no index is stored."""
     loop, word = MapBuilder(out.shape), word_dtype(out.dtype.itemsize)
     offset, valid = subscript.offset(loop, 1, offset_dtype(source.span))
     value = loop.load(replace(source, dtype=word), loop.checked(ex.where(valid, offset, 0), valid))
@@ -153,8 +154,8 @@ def advanced_index_put(
     if out is not base:
         copy(out, base)
     if source.elements:
-        is_unique = not others
-        update = Update("sum" if accumulate else "assign", unique=is_unique, repeats=accumulate)
+        reduce: Reduction = "sum" if accumulate else "assign"
+        update = Update(reduce, unique=not others, stock_is_deterministic=accumulate)
         _update(out, subscript, source, update)
     return out
 

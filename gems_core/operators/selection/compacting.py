@@ -15,7 +15,7 @@ from gems_core.problems.layout import Shape, axes_of, merged, sizes, strides_of
 
 # Enough to fill any chip, and few enough for one program to add their counts up.
 _MOST_SEGMENTS = 4096
-WAITING_FACTOR = 16
+READ_BACK_FACTOR = 16
 """A call that waits for a count passes through Python, so it must be this many times as large to gain."""
 
 

@@ -79,7 +79,7 @@ def embedding_dense_backward(
     if scale_grad_by_freq:
         gradient = _over_frequency(gradient, tokens, rows)
         totals = out if out.dtype == gradient.dtype else fill(empty(out.shape, gradient.dtype), 0)
-    update = Update("sum", include_self=False, repeats=True, zeroed=True)
+    update = Update("sum", include_self=False, stock_is_deterministic=True, zeroed=True)
     apply_update(totals, 0, spread(tokens, gradient.shape, 0), gradient, update)
     if totals is not out:
         assign(out, totals)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gems_core.operators.registry import operator
-from gems_core.operators.selection.compacting import WAITING_FACTOR, select
+from gems_core.operators.selection.compacting import READ_BACK_FACTOR, select
 from gems_core.plugin import Compaction, Draw, Operand, output, require, with_forms
 from gems_core.plugin.broadcasting import broadcast_shape, broadcast_size
 from gems_core.plugin.operators import Arguments
@@ -27,7 +27,7 @@ def _draw_nonzero(d: Draw) -> Arguments:
 
 def _nonzero_size(call: Mapping[str, Any]) -> int:
     # Stock has no second step here, as it has after finding a mask's positions.
-    return call["self"].elements // (2 * WAITING_FACTOR)
+    return call["self"].elements // (2 * READ_BACK_FACTOR)
 
 
 @_declare(with_forms(aten.nonzero.default), draw=_draw_nonzero, size=_nonzero_size)
@@ -47,7 +47,7 @@ def _draw_masked_select(d: Draw) -> Arguments:
 
 
 def _selected_size(call: Mapping[str, Any]) -> int:
-    return broadcast_size(call) // WAITING_FACTOR
+    return broadcast_size(call) // READ_BACK_FACTOR
 
 
 @_declare(with_forms(aten.masked_select.default), draw=_draw_masked_select, size=_selected_size)

@@ -10,7 +10,7 @@ import torch
 
 from gems_core import expression as ex
 from gems_core.operators.indexing import size_of_subscript
-from gems_core.operators.selection.compacting import WAITING_FACTOR, select
+from gems_core.operators.selection.compacting import READ_BACK_FACTOR, select
 from gems_core.plugin import MapBuilder, Operand, declare_index, empty, require
 from gems_core.plugin.broadcasting import broadcast_shape, broadcast_size
 from gems_core.plugin.lowering import INDEX_DTYPES
@@ -40,13 +40,13 @@ def size_of_any_subscript(call: Mapping[str, Any]) -> int:
         return size_of_subscript(call)
     given = {str(axis): index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in _MASKS for index in given.values()):
-        return base.elements // WAITING_FACTOR
+        return base.elements // READ_BACK_FACTOR
     sliced = (size for axis, size in enumerate(base.shape) if str(axis) not in given)
     return math.prod(sliced) * broadcast_size(given)
 
 
 def placed(base: Operand, indices: Indices) -> list[tuple[range, Operand]]:
-    """Each tensor among `indices`, after the axes of `base` that it covers."""
+    """For each tensor among `indices`: the axes of `base` that it covers, and the tensor."""
     found, axis = [], 0
     for index in indices:
         is_mask = index is not None and index.dtype in _MASKS
@@ -65,7 +65,7 @@ class Pick(NamedTuple):
     indices: Operand
     extent: int
     stride: int
-    is_trusted: bool = False
+    is_from_mask: bool = False
     """It holds a mask's positions, which are in range."""
 
 
@@ -87,7 +87,7 @@ class Subscript(NamedTuple):
         total, valid = ex.constant(0, dtype), ex.constant(True, torch.bool)
         for pick in self.picks:
             index = loop.read(pick.indices)
-            if not pick.is_trusted:
+            if not pick.is_from_mask:
                 index, extent = ex.cast(index, torch.int64), loop.scalar(pick.extent, torch.int64)
                 index = ex.where(index < 0, index + extent, index)
                 valid = valid & (index >= 0) & (index < extent)
@@ -116,13 +116,13 @@ def resolve(base: Operand, indices: Indices, values_shape: Shape = ()) -> Subscr
     shape = broadcast_shape(pick.indices for pick in picks)
     for pick in picks:
         require(pick.indices.dtype in INDEX_DTYPES, "the index is not int32 or int64")
-        if not pick.is_trusted and all(shape):
+        if not pick.is_from_mask and all(shape):
             declare_index(pick.indices, pick.extent, wrap_negative=True)
     return Subscript(picks, shape, list(range(first)), after)
 
 
 def _positions(mask: Operand, strides: Shape, guess: int, is_early: bool) -> list[Pick]:
-    """If it `is_early`, they are written before the host waits, which leaves it less to launch after."""
+    """The mask's true positions. If `is_early`, they are written before the host waits for their count."""
     axes, steps = merged(axes_of(mask.shape, strides), 1), [contiguous_strides(mask.shape)]
     if len(axes) > 1:
         axes = axes_of(mask.shape, strides)
@@ -133,6 +133,6 @@ def _positions(mask: Operand, strides: Shape, guess: int, is_early: bool) -> lis
     count = selected.count(guess) if is_early else room
     vectors = (columns.narrow(1, n, 1).narrow(0, 0, count) for n in range(len(axes)))
     return [
-        Pick(vector.viewed((count,), (len(axes),)), axis.size, axis.strides[0], is_trusted=True)
+        Pick(vector.viewed((count,), (len(axes),)), axis.size, axis.strides[0], is_from_mask=True)
         for vector, axis in zip(vectors, axes, strict=True)
     ]
