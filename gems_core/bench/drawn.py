@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gems_core.bench.calls import BenchCall, distinct_bytes
+from gems_core.checking.judge import Change
 from gems_core.checking.reference import results_of
 from gems_core.direct.intercept import capture
 from gems_core.planning.calls import Call, map_tensors, tensors_of, with_device
@@ -38,9 +39,19 @@ def call_of(operator: Operator, arguments: Arguments, in_place: bool = False) ->
 
 
 def with_tensors(call: Call, tensors: Sequence[Tensor]) -> Call:
-    """The same call on other tensors."""
-    remaining = iter(tensors)
-    return Call(call.overload, call.stock, *map_tensors(lambda _: next(remaining), call.args, call.kwargs))
+    """The same call on other tensors. If the judge has widened them, a float dtype argument follows."""
+    remaining, change = iter(tensors), None
+
+    def replaced(old: Tensor) -> Tensor:
+        nonlocal change
+        if (new := next(remaining)).dtype != old.dtype:
+            change = Change(new.dtype.to_real())
+        return new
+
+    args, kwargs = map_tensors(replaced, call.args, call.kwargs)
+    if change:
+        args, kwargs = map_tensors(change.number, args, kwargs, kind=torch.dtype)
+    return Call(call.overload, call.stock, args, kwargs)
 
 
 def bench_call(call: Call) -> BenchCall:
@@ -53,12 +64,8 @@ def bench_call(call: Call) -> BenchCall:
 
 
 def _run(call: Call, own: Sequence[Tensor], *tensors: Tensor) -> Any:
-    args, kwargs = call.args, call.kwargs
     # A timed call is on its `own` tensors, and must not pay for replacing them.
     if any(map(is_not, own, tensors)):
-        # The judge widens the operands, and an argument that names their dtype must follow.
-        dtypes = {old.dtype: new.dtype for old, new in zip(own, tensors, strict=True)}
-        given = with_tensors(call, tensors)
-        args, kwargs = map_tensors(lambda x: dtypes.get(x, x), given.args, given.kwargs, kind=torch.dtype)
-    result = call.overload.function(*args, **kwargs)
+        call = with_tensors(call, tensors)
+    result = call.overload.function(*call.args, **call.kwargs)
     return tensors[0] if result is None else result  # A foreach call in place returns nothing.

@@ -81,6 +81,15 @@ def test_a_threshold_can_be_judged_on_a_call_that_returns_nothing():
     oracle.check(call.run())
 
 
+def test_a_call_that_names_a_dtype_is_held_to_float64_and_not_to_stocks_rounding():
+    long = torch.empty(2**22)
+    trial = trial_of(lambda: torch.linalg.vector_norm(long, dtype=torch.float32))
+    right = torch.linalg.vector_norm(trial.call.args[0].double()).float()
+    trial.oracle.check(right)
+    with pytest.raises(WrongResult):
+        trial.oracle.check(right * 1.01)
+
+
 def test_a_call_is_tuned_under_the_settings_that_it_was_recorded_under():
     product = trial_of(lambda: X @ X.T, resolve("cuda", simulate=True), allows_tf32=True)
     quotient = trial_of(lambda: WHOLE / WHOLE, default_dtype=torch.bfloat16)
