@@ -45,11 +45,12 @@ def measure_losses(row: Row, name: str, subject: BenchSubject, device: Device) -
             for tokens in batches.view(STEPS, *shape):
                 step.inputs = {"input_ids": tokens, "labels": tokens}
                 with gems.record() if contender.with_gems and not losses else nullcontext() as log:
-                    losses.append(step.run().item())
+                    loss = step.run().item()
                 if log:
                     row.note_step(who, log.calls)
-                if not math.isfinite(losses[-1]):
-                    raise WrongResult(f"under {who}, the loss of step {len(losses)} is {losses[-1]}")
+                if not math.isfinite(loss):  # It is not kept, since a stored report cannot hold it.
+                    raise WrongResult(f"under {who}, the loss of step {len(losses) + 1} is {loss}")
+                losses.append(loss)
 
     follow(name, CONTENDERS[name])
     if name == GEMS:
@@ -61,7 +62,7 @@ def measure_losses(row: Row, name: str, subject: BenchSubject, device: Device) -
 
 
 def _without_dropout(row: Row, device: Device) -> WholeStep:
-    """Another attention kernel would draw other masks, and its loss differ by far more than rounding."""
+    """Another attention kernel would draw other masks, which changes the loss far more than rounding."""
     step = WholeStep(workloads.build(row.name, device.type), _LR)
     step.model.train(not step.has_dropout)
     return step

@@ -91,6 +91,17 @@ def test_losses_stand_beside_stocks_under_another_attention_kernel(whole_steps_m
     assert max(row.loss_gaps("gems")) < 1e-5 < max(row.loss_gaps("stock, other attention")) < 0.1
 
 
+def test_results_stay_readable_after_a_loss_of_stocks_that_is_not_finite(
+    whole_steps_machine, gems_bench, monkeypatch, tmp_path
+):
+    losses = iter([3.0, 2.0, 1.0, 0.5, 3.0, torch.nan])
+    monkeypatch.setattr(WholeStep, "run", lambda step: torch.tensor(next(losses)))
+    assert gems_bench("loss/small", "--peers=none", "--output", tmp_path / "out.json").exit_code == 1
+    (row,) = load(tmp_path / "out.json").rows
+    assert row.result("gems").failure == "wrong result: under stock, the loss of step 2 is nan"
+    assert row.result("stock").losses == [3.0]
+
+
 @pytest.mark.parametrize("name", ["llama_sampling", "resnet_train"])
 def test_checking_a_real_step_repeats_and_only_running_it_trains(name):
     step = WholeStep(model_steps.build(name))
