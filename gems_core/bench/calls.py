@@ -37,13 +37,17 @@ class BenchCall:
         if self.initial is not None:
             self.args[0].copy_(self.initial)
 
+    def snapshot(self, result: Any) -> Any:
+        """`result`, copied if a later run or `reset` would overwrite it."""
+        return result if self.initial is None else result.clone()
+
 
 def size(*tensors: Tensor) -> int:
     return sum(t.numel() * t.element_size() for t in tensors)
 
 
 def distinct_bytes(x: Tensor) -> int:
-    """With each broadcast axis counted once."""
+    """The bytes of `x`, with each broadcast axis counted once."""
     return x[tuple(slice(None if stride else 1) for stride in x.stride())].nbytes
 
 

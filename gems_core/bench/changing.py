@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gems_core.bench.calls import BenchCall, rare, uniform
-from gems_core.bench.models import Step, logits_along_one_text, with_uneven_norms
+from gems_core.bench.models import Step, logits_with_forced_token, with_random_norm_weights
 
 Inputs = tuple[Tensor, ...]
 DrawInputs = Callable[[Random], Inputs]
@@ -163,7 +163,7 @@ def _deberta_training() -> ChangingStep:
         position_buckets=256,
         pos_att_type=["p2c", "c2p"],
     )
-    model = with_uneven_norms(DebertaV2Model(config)).to(torch.bfloat16)
+    model = with_random_norm_weights(DebertaV2Model(config)).to(torch.bfloat16)
     draw = partial(_tokens, range(_DEBERTA_VOCABULARY), 8, 200, 512)
     return _training(model, lambda tokens: model(tokens).last_hidden_state.float().square().mean(), draw)
 
@@ -190,7 +190,7 @@ def _llama_decoding(batch: int) -> ChangingStep:
         return generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
     def logits(prompt: Tensor) -> Tensor:
-        return logits_along_one_text(partial(decode, prompt)).to(model.dtype)
+        return logits_with_forced_token(partial(decode, prompt)).to(model.dtype)
 
     return ChangingStep(decode, draw, model, logits=logits)
 

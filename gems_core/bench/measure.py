@@ -14,7 +14,7 @@ from gems_core.bench.calls import BenchCall
 from gems_core.bench.measure_changing import measure_changing
 from gems_core.bench.measure_losses import measure_losses
 from gems_core.bench.models import Step
-from gems_core.bench.oracle import Oracle, WrongResult, check_step
+from gems_core.bench.oracle import Oracle, WrongResult, check_step, failure_text
 from gems_core.bench.peers import CONTENDERS, PEERS
 from gems_core.bench.report import GEMS, LOSSES, PROFILER, STOCK, Result, Row
 from gems_core.bench.sets import SWEEPS
@@ -71,12 +71,7 @@ def noting_failure(row: Row, contender: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        row.results[contender] = Result(failure=describe(error))
-
-
-def describe(error: Exception) -> str:
-    kind = "wrong result" if isinstance(error, WrongResult) else type(error).__name__
-    return f"{kind}: {' '.join(str(error).split()):.400}"
+        row.results[contender] = Result(failure=failure_text(error))
 
 
 def _call(row: Row, subject: BenchSubject, device: Device) -> None:
@@ -89,14 +84,13 @@ def _call(row: Row, subject: BenchSubject, device: Device) -> None:
         row.floor_us = device.copy_floor(call.floor_bytes)
         stock.us = device.time(call.run, call.reset)
 
-    # The first call plans and compiles. Later ones take a shorter way, so both are checked.
+    # The first call plans and compiles. Later ones follow its cached route, so both are checked.
     oracle.prepare()
     with subject.scope():
         first, result.first_call_s = device.wall_s(call.run)
-        first = first if call.initial is None else first.clone()
+        first = call.snapshot(first)
         oracle.prepare()
-        second = call.run()
-        second = second if call.initial is None else second.clone()
+        second = call.snapshot(call.run())
         with gems.record() as log:
             call.run()
     row.note_calls(log.calls)
@@ -125,7 +119,7 @@ def _model(row: Row, name: str, subject: BenchSubject, device: Device) -> None:
     stock = row.results[STOCK] = Result(extra_bytes=device.extra_bytes(step.run))
     with scope():
         result.first_call_s = device.wall_s(step.run)[1]
-        outcome = step.outcome()  # Unrecorded, so that it takes the way that is timed.
+        outcome = step.outcome()  # Unrecorded, so that it goes through the gate as the timed steps do.
         with gems.record() as log:
             step.run()
         result.extra_bytes = device.extra_bytes(step.run)
@@ -148,7 +142,7 @@ def _sweep(row: Row, subject: BenchSubject) -> None:
     calls = workloads.seeded(lambda: list(map(SWEEPS[row.name], lengths)), subject.device_type)
     oracles = [Oracle(call) for call in calls]
     outputs = []
-    with subject.scope("always"), gems.record() as log, _counting_afresh():
+    with subject.scope("always"), gems.record() as log, _fresh_variant_count():
         for call, oracle in zip(calls, oracles, strict=True):
             oracle.prepare()
             outputs.append(call.run())
@@ -163,7 +157,7 @@ def _sweep(row: Row, subject: BenchSubject) -> None:
 
 
 @contextmanager
-def _counting_afresh() -> Iterator[None]:
+def _fresh_variant_count() -> Iterator[None]:
     """Count a variant even if an earlier workload has compiled it, as operators share kernels."""
     earlier = set(runtime.compiled_kernels)
     runtime.compiled_kernels.clear()

@@ -32,7 +32,7 @@ ROUNDS = 5
 ROUND_INPUTS = 20
 # A short step's rounds are too brief to outlast a host's swings, so the whole is repeated on new inputs.
 PATIENCE_S = 15.0
-# The first of a family is planned and later ones take a shorter way, so several inputs are checked.
+# The first shapes are planned and later ones follow a template, so several inputs are checked.
 CHECKED_CALLS = 12
 CHECKED_STEPS = 4
 
@@ -46,7 +46,7 @@ def measure_changing(row: Row, name: str, subject: BenchSubject, device: Device)
     device.release_memory()
     work = workloads.build(row.name, device.type)
     if isinstance(work, ShapeFamily):
-        _new_against_repeated(row, work, partial(subject.scope, "always"), device)
+        _time_new_shapes(row, work, partial(subject.scope, "always"), device)
     else:
         contender = CONTENDERS[name]
         scope, changed = contender.scope_on(subject), work
@@ -54,10 +54,10 @@ def measure_changing(row: Row, name: str, subject: BenchSubject, device: Device)
             changed = workloads.build(row.name, device.type)
             with scope():
                 contender.change(changed.model)
-        _against_stock(row, name, work, changed, scope, device)
+        _time_against_stock(row, name, work, changed, scope, device)
 
 
-def _against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope, device: Device) -> None:
+def _time_against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope, device: Device) -> None:
     """Stock runs `work`, and the contender runs `changed`."""
     random, result = Random(0), row.results[name]
     # Asking would import Dynamo, which only a fused step needs.
@@ -94,7 +94,7 @@ def _against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope,
             new_graphs += graph_count() - graphs
             result.new_kernels += runtime.compiled_variants() - kernels
         times += zip(before, with_gems, time_rounds(work.run), strict=True)
-        if _note_times(result, times) <= SETTLED_MARGIN or monotonic() >= deadline:
+        if _store_times(result, times) <= SETTLED_MARGIN or monotonic() >= deadline:
             break
         rounds.clear()
 
@@ -106,7 +106,7 @@ def _against_stock(row: Row, name: str, work: Work, changed: Work, scope: Scope,
         row.note_step(name, _recorded(changed.run, rounds[0], scope))
 
 
-def _note_times(result: Result, times: Sequence[tuple[float, float, float]]) -> float:
+def _store_times(result: Result, times: Sequence[tuple[float, float, float]]) -> float:
     """Each round has stock's time before, the contender's, and stock's after. Gives the margin."""
     result.round_speedups = [(before + after) / 2 / us for before, us, after in times]
     result.stock_us = statistics.median((before + after) / 2 for before, _, after in times)
@@ -116,7 +116,7 @@ def _note_times(result: Result, times: Sequence[tuple[float, float, float]]) -> 
     return result.margin
 
 
-def _new_against_repeated(row: Row, family: ShapeFamily, scope: Scope, device: Device) -> None:
+def _time_new_shapes(row: Row, family: ShapeFamily, scope: Scope, device: Device) -> None:
     """Each round times the host on lengths that gems has never seen, and on one that it has, in turn."""
     *shorter, longest = changing.HOST_LENGTHS
     unseen = iter(Random(0).sample(shorter, HOST_WARM_UP_SHAPES + HOST_ROUNDS * (HOST_ROUND_CALLS + 1)))
@@ -182,9 +182,7 @@ def _check_calls(work: ChangingCall, batch: Sequence[Inputs], scope: Scope) -> N
     with scope():
         for call, oracle in zip(calls, oracles, strict=True):
             oracle.prepare()
-            output = call.run()
-            # The calls of a family share their memory.
-            outputs.append(output.clone() if work.adds_in_place else output)
+            outputs.append(call.snapshot(call.run()))  # The calls of a family share their memory.
     for oracle, output in zip(oracles, outputs, strict=True):
         oracle.check(output)
 

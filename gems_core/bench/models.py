@@ -30,7 +30,7 @@ class Step:
         return {"output": output} | {f"gradient of {name}": grad.clone() for name, grad in grads.items()}
 
 
-def with_uneven_norms(model: Model) -> Model:
+def with_random_norm_weights(model: Model) -> Model:
     """The mean square of a new layer norm's output is constant, so its gradients would be rounding noise."""
     for module in model.modules():
         if isinstance(module, torch.nn.LayerNorm):
@@ -38,8 +38,8 @@ def with_uneven_norms(model: Model) -> Model:
     return model
 
 
-def logits_along_one_text(generate: Callable[..., Any]) -> Tensor:
-    """With one token allowed, since a rounding can turn a near tie and all that follows it."""
+def logits_with_forced_token(generate: Callable[..., Any]) -> Tensor:
+    """Each step's logits. The token is fixed, since a rounding can turn a near tie and all that follows."""
     options = {"sequence_bias": [[[7], 1e4]], "output_logits": True, "return_dict_in_generate": True}
     return torch.stack(generate(**options).logits)
 
@@ -57,7 +57,7 @@ def training_step(model: torch.nn.Module, forward: Callable[[], Tensor], **input
 def _swin() -> Step:
     from transformers import SwinConfig, SwinModel
 
-    model = with_uneven_norms(SwinModel(SwinConfig())).to(torch.bfloat16).eval()
+    model = with_random_norm_weights(SwinModel(SwinConfig())).to(torch.bfloat16).eval()
     images = values(128, 3, 224, 224, dtype=torch.bfloat16)
     return training_step(model, lambda: model(images).last_hidden_state)
 
@@ -68,7 +68,8 @@ def _deberta() -> Step:
     config = DebertaV2Config(
         num_hidden_layers=4, relative_attention=True, position_buckets=256, pos_att_type=["p2c", "c2p"]
     )
-    model, tokens = with_uneven_norms(DebertaV2Model(config)).to(torch.bfloat16).eval(), uniform(1000, 8, 512)
+    model = with_random_norm_weights(DebertaV2Model(config)).to(torch.bfloat16).eval()
+    tokens = uniform(1000, 8, 512)
     return training_step(model, lambda: model(tokens).last_hidden_state)
 
 

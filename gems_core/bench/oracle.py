@@ -24,16 +24,23 @@ from gems_core.planning.stock import unobserved
 Outcome = Mapping[str, Tensor]
 
 POISON = 0xA5
-_SHARE_IN_ANY_CASE = 0.05
-_TIMES_THE_NUDGE = 2
+# A whole step may differ from stock's by this share of its size, plus this many times what a nudge changes.
+_BASE_TOLERANCE = 0.05
+_NUDGE_FACTOR = 2
 
 
 class WrongResult(GemsError):
     """A result differs from the expected one by more than rounding explains."""
 
 
+def failure_text(error: Exception) -> str:
+    """The one line that a report keeps of an error."""
+    kind = "wrong result" if isinstance(error, WrongResult) else type(error).__name__
+    return f"{kind}: {' '.join(str(error).split()):.400}"
+
+
 class Oracle:
-    """Holds the results of a call to the judge, and to stock's strides."""
+    """Checks a call's results: their values with the `Judge`, and their strides against stock's."""
 
     def __init__(self, call: BenchCall, reached: Call | None = None) -> None:
         """`reached` is the operator's call that `call` makes; by default its first."""
@@ -43,7 +50,7 @@ class Oracle:
         if tolerance is None:
             reached = reached or capture(call.fn, call.args, {})
             problem, tolerance = last_problem(lowering_of(reached)), reached.overload.operator.tolerance
-        self._stock = results_of(call.run() if call.initial is None else call.run().clone())
+        self._stock = results_of(call.snapshot(call.run()))
         judge = partial(Judge, partial(_on_stock, call, self._stock), problem=problem, tolerance=tolerance)
         self._judges = {strict: judge(strict=strict) for strict in (True, False)}
 
@@ -53,13 +60,13 @@ class Oracle:
             torch.manual_seed(0)
 
     def prepare(self) -> None:
-        """Restore the inputs, and spoil the memory that the next output is likely to get.
+        """Restore the inputs, and poison the memory that the next output is likely to get.
 
         The allocator would otherwise hand a kernel that writes nothing an earlier right answer.
         """
         with unobserved():
             self._reset()
-            _spoilt = [x.new_full((x.nbytes,), POISON, dtype=torch.uint8) for x in self._stock.values()]
+            _poisoned = [x.new_full((x.nbytes,), POISON, dtype=torch.uint8) for x in self._stock.values()]
 
     def check(self, returned: object, *, strict: bool = True) -> None:
         """Raise `WrongResult` unless the result is right.
@@ -76,7 +83,9 @@ class Oracle:
         if fault:
             raise WrongResult(fault)
         # A result in place is the caller's own tensor, and a copy of it may have other strides.
-        for label, stock in self._stock.items() if strict and self._call.initial is None else ():
+        if not strict or self._call.initial is not None:
+            return
+        for label, stock in self._stock.items():
             if _layout(results[label]) != _layout(stock):
                 raise WrongResult(f"strides are {results[label].stride()}, not {stock.stride()}")
 
@@ -99,7 +108,7 @@ def check_step(outcome: Outcome, expected: Outcome, nudged: Outcome | None = Non
 
     Some gradients are zero but for rounding (an attention key's bias), so none is held to a
     smaller scale than the median gradient's. A deep model in 16 bits can magnify a rounding many times.
-    `nudged` shows how much: it is stock's outcome with its weights moved by one.
+    `nudged` shows how much: it is stock's outcome with its weights moved by one rounding.
     """
     if outcome.keys() != expected.keys():
         raise WrongResult(f"only one run has the {min(outcome.keys() ^ expected.keys())}")
@@ -114,7 +123,7 @@ def check_step(outcome: Outcome, expected: Outcome, nudged: Outcome | None = Non
         scale = max(norms[name], 0.0 if name == "output" else typical, math.ulp(0.0))
         deviation = _distance(outcome[name], reference) / scale
         if nudged:
-            allowed = _SHARE_IN_ANY_CASE + _TIMES_THE_NUDGE * _distance(nudged[name], reference) / scale
+            allowed = _BASE_TOLERANCE + _NUDGE_FACTOR * _distance(nudged[name], reference) / scale
         else:
             allowed = 0.1 if reference.element_size() == 2 else 1e-3
         if not deviation <= allowed:

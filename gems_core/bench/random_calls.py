@@ -18,8 +18,8 @@ from gems_core.plugin import Draw, Operator
 from gems_core.plugin.operators import INDEXING
 
 CALLS_PER_OPERATOR = 12
-# A family's operators share their loops, so the more there are, the fewer calls each needs. The size of a
-# product or of attention is not in its elements, and those have sets of their own.
+# A family's operators share their loops, so the more there are, the fewer calls each needs. The work of a
+# product or of attention does not follow its element count, and those have the set `matmul`.
 _FEWER_CALLS = {"pointwise": 1, "layout": 6, "creation": 1, "random": 2, "reduction": 4, "normalization": 4}
 _FEWER_CALLS |= {"order": 4, "selection": 4, "foreach": 0, "matmul": 0, "attention": 0}
 ELEMENTS = (2**23, 2**26)
@@ -55,7 +55,7 @@ def _workloads(declarations: tuple[Operator, ...]) -> dict[str, Make]:
 
 
 def workload(declarations: tuple[Operator, ...], number: int, elements: tuple[int, int]) -> tuple[str, Make]:
-    """A name and a builder. The seed is the operator's name, so no other operator has a say in it."""
+    """A name and a builder. The seed is the operator's name, so a new operator changes no other's."""
     seed = f"{declarations[0].name}/random{number}"
     random = Random(seed)
     operator, shape = random.choice(declarations), _shape(random, elements)

@@ -113,7 +113,7 @@ class Row:
         return [abs(loss - stock) for loss, stock in pairs]
 
     def note_step(self, contender: str, calls: Sequence[recording.CallRecord]) -> None:
-        """A step makes thousands of small calls, which stock is meant to take."""
+        """Keep what served a step's calls and what could not. Its small calls are meant to go to stock."""
         if contender == GEMS:
             self.note_calls([call for call in calls if call.outcome in ("served", "cannot")])
         elif contender == FUSED:

@@ -130,8 +130,8 @@ TINY: dict[str, Callable[[], BenchCall]] = {
     "index_reduce/tiny": lambda: index_reduce(values(8, 64), 0, uniform(8, 16), values(16, 64), "amax", True),
 }
 
-# What a kernel tuned on round numbers would miss. Each problem has an odd extent, an unaligned
-# offset, a narrow row and other sizes or element types.
+# What a kernel tuned on round numbers would miss: odd extents, unaligned offsets, narrow rows and
+# other element types, for each of Copy, Gather, Truth and Scatter.
 ODD: dict[str, Callable[[], BenchCall]] = {
     "roll/odd_image_f16": lambda: unary(
         lambda x: x.roll((5, -7), (1, 2)), values(97, 61, 59, 101, dtype=f16)
@@ -173,7 +173,7 @@ ODD: dict[str, Callable[[], BenchCall]] = {
     "scatter_reduce/odd_amin_bf16": lambda: graph("scatter_amin", bf16, 47, nodes=300_007, edges=2_000_003),
 }
 
-# Each is built at scale 1, where it is a call from the sets above, and at scale 10.
+# Each is timed at scale 10, and its time per byte is compared with that at scale 1.
 LARGE: dict[str, Callable[[int], BenchCall]] = {
     "gather/edge_rows_f32_x10": lambda scale: gather(
         values(scale * 169_343, 128), 0, skewed(scale * 169_343, scale * 1_166_243)[:, None].expand(-1, 128)

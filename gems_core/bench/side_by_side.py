@@ -26,7 +26,7 @@ def measure_together(
     jobs: Sequence[Job], subject: BenchSubject, timeout_s: float
 ) -> Iterator[tuple[Row, Job]]:
     """A job that ran out of memory beside the others is tried again alone."""
-    crowded_out = []
+    out_of_memory = []
     # The pools close first, which ends the threads that wait on them.
     with ThreadPoolExecutor(len(jobs)) as threads, ExitStack() as stack:
         pools = []
@@ -41,10 +41,10 @@ def measure_together(
             result = row.result(job.contender)
             result.side_by_side = len(jobs)
             if len(jobs) > 1 and _OUT_OF_MEMORY.search(result.failure or ""):
-                crowded_out.append(job)
+                out_of_memory.append(job)
             else:
                 yield row, job
-    for job in crowded_out:
+    for job in out_of_memory:
         yield from measure_together([job], subject, timeout_s)
 
 

@@ -21,7 +21,7 @@ def summarise(report: Report, rows: Sequence[Row]) -> list[str]:
         if parts := list(_speed(rows, contender)):
             lines.append(f"{contender}: {', '.join(parts)}")
     rivals = [peer for peer in report.peers if peer != FUSED]
-    if kind != "tiny" and (leads := _figures(rows, lambda row: _lead(row, rivals))):
+    if kind != "tiny" and (leads := _figures(rows, lambda row: _speedup_over_fastest(row, rivals))):
         behind = [f"{name} ({lead:.2f}x)" for name, lead in leads.items() if lead < _BEHIND]
         lines.append(f"below {_BEHIND}x the fastest of stock and the peers: {', '.join(behind) or 'none'}")
     if growth := _figures(rows, lambda row: row.per_byte):
@@ -90,7 +90,7 @@ def _of_losses(row: Row, contenders: Sequence[str]) -> Iterator[str]:
             yield f"{row.name}: {who} is {distance} as stock's {row.other_attention} kernel is"
 
 
-def _lead(row: Row, peers: Sequence[str]) -> float | None:
+def _speedup_over_fastest(row: Row, peers: Sequence[str]) -> float | None:
     """gems' speed over that of the fastest of stock and `peers`."""
     return ratio(row.speedup(GEMS), max(row.speedup(rival) or 0.0 for rival in (STOCK, *peers)))
 

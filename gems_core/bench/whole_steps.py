@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gems_core.bench import model_steps
 from gems_core.bench.model_steps import ModelStep
-from gems_core.bench.models import Step, logits_along_one_text
+from gems_core.bench.models import Step, logits_with_forced_token
 
 NEW_TOKENS = 16
 _TOP_K = 50
@@ -51,7 +51,7 @@ class WholeStep:
         least = torch.stack([logits.topk(_TOP_K + 1).values[:, -1] for logits in sampled.logits])
         chosen = torch.stack(sampled.logits).gather(2, tokens[..., None]).squeeze(2)
         return {
-            "output": logits_along_one_text(self._sample).to(self.model.dtype),
+            "output": logits_with_forced_token(self._sample).to(self.model.dtype),
             "choice of a likely token": chosen >= least,
         }
 

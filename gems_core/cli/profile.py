@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from gems_core.bench.chart import chart_format
-from gems_core.cli.run import say_what_may_go_unseen, with_run_options
-from gems_core.cli.supervisor import Ending, exit_with, stop_all, supervise
+from gems_core.cli.run import warn_if_gems_may_not_load, with_run_options
+from gems_core.cli.supervisor import ChildExit, exit_with, stop_all, supervise
 from gems_core.errors import ConfigError
 from gems_core.files import require_writable, write_atomically
 from gems_core.profiling import chart as charts
@@ -51,7 +51,7 @@ def profile(
         chart = chart.expanduser()
         image_format = chart_format(chart)
         require_writable(chart)
-    say_what_may_go_unseen(command)
+    warn_if_gems_may_not_load(command)
 
     with tempfile.TemporaryDirectory(prefix="gems-profile-", ignore_cleanup_errors=True) as name:
         folder, os.environ[PROFILE_VARIABLE] = Path(name), name
@@ -77,7 +77,7 @@ def profile(
     exit_with(status)
 
 
-def _notes(ending: Ending, seconds: float | None, was_watched: bool, has_gain: bool) -> list[str]:
+def _notes(ending: ChildExit, seconds: float | None, was_watched: bool, has_gain: bool) -> list[str]:
     notes = []
     if ending.was_stopped:
         notes.append(f"The program was stopped after {seconds:g} s.")

@@ -132,8 +132,8 @@ def run(command: list[str], *, as_json: bool) -> None:
     """Run a program unchanged, with gems enabled in it and in every Python process that it starts."""
     if as_json:
         os.environ["GEMS_REPORT"] = "json"
-    say_what_may_go_unseen(command)
-    _become(command)
+    warn_if_gems_may_not_load(command)
+    _exec(command)
 
 
 def _export(settings: dict[str, Any]) -> None:
@@ -146,8 +146,8 @@ def _export(settings: dict[str, Any]) -> None:
     os.environ.pop(LOG_VARIABLE, None)
 
 
-def say_what_may_go_unseen(command: list[str]) -> None:
-    """Once this process is the program, only a Python that reads PYTHONPATH can say that nothing happened."""
+def warn_if_gems_may_not_load(command: list[str]) -> None:
+    """Warn now, since later only a Python that reads PYTHONPATH can report that gems was never enabled."""
     flags = python_flags(command)
     isolating = next((flag for flag in flags or () if flag in ("-I", "-E", "-S")), None)
     if isolating and (isolating == "-S" or command[0] != sys.executable or not torch_autoloads()):
@@ -159,7 +159,7 @@ def say_what_may_go_unseen(command: list[str]) -> None:
         say("gems: if this command imports torch in no Python process, nothing is served or reported")
 
 
-def _become(command: list[str]) -> None:
+def _exec(command: list[str]) -> None:
     # Python ignores these as it starts, and a program of another kind would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

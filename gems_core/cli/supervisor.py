@@ -22,13 +22,13 @@ _PASSED_ON = {*_FROM_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 _PR_SET_PDEATHSIG = 1
 
 
-class Ending(NamedTuple):
+class ChildExit(NamedTuple):
     status: int
     """Below zero for a signal."""
     was_stopped: bool
 
 
-def supervise(command: list[str], seconds: float | None, stdout: int | None) -> Ending:
+def supervise(command: list[str], seconds: float | None, stdout: int | None) -> ChildExit:
     """Wait for `command`. After `seconds` it gets SIGTERM, and if it outlasts `GRACE_S`, SIGKILL."""
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would take the status with it.
@@ -58,7 +58,7 @@ def supervise(command: list[str], seconds: float | None, stdout: int | None) -> 
                     child.send_signal(got.si_signo)
         while signal.sigtimedwait(awaited, 0):
             pass
-        return Ending(child.returncode, was_stopped)
+        return ChildExit(child.returncode, was_stopped)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -21,7 +21,7 @@ Workers = Annotated[
 def tune(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(help="Workloads by glob or substring; with --thresholds, operators or families."),
+        typer.Argument(help="Workloads, or with --thresholds operators, by glob, substring or family."),
     ] = None,
     sets: Annotated[
         list[str] | None,

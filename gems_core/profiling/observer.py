@@ -40,7 +40,7 @@ class Observer:
 
     def __init__(self, target: Target | None, keep: Callable[[Window], None]) -> None:
         self._target, self._keep = target, keep
-        # Counting NVIDIA's cards starts none.
+        # With no backend, an NVIDIA card is still watched. Counting the cards does not initialise CUDA.
         self._device_type = target.device_type if target else "cuda" if torch.cuda.device_count() else None
         self.due = 0.0
         """When `switch` should next be called."""
@@ -68,7 +68,7 @@ class Observer:
 
     @functools.cached_property
     def is_timed(self) -> bool:
-        """Asking starts the device."""
+        """Whether torch can trace the device's kernels. Finding out starts the device."""
         return bool(self._device_type and profiler.can_trace(self._device_type))
 
     @property
@@ -106,7 +106,7 @@ class Observer:
         self.due = monotonic() + length
 
     def _leave_untraced(self, length: float) -> bool:
-        """False if that would neither spare a long program nor show its own pace."""
+        """Begin a stretch with no tracing, unless it would neither spare a long run nor show its pace."""
         self._reading, is_long = self._read_progress(), self.warm_windows >= _ENOUGH_WINDOWS
         self.due = monotonic() + ((monotonic() - self._began) / 4 if is_long else length)
         return is_long or self._reading is not None
@@ -152,7 +152,7 @@ class Observer:
             self.is_over |= tracer.stop().ended_in_a_call
 
     def forget(self) -> None:
-        """In a forked child."""
+        """In a forked child, drop the window that the parent had begun."""
         if self.needs_a_device and self._tracer:
             self._tracer = None
             profiler.leave_inherited_trace()

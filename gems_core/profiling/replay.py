@@ -25,7 +25,8 @@ from gems_core.workers import Handler, WorkerLost, WorkerPool
 REPEATS = 7
 _JOB_TIMEOUT_S = 120
 # A replay that is this many times faster or slower than the program's call did other work, as for a mask.
-_UNLIKE = 4
+_PLAUSIBLE_RATIO = 4
+# An allowance for the two device events between which a replay is timed.
 _EVENTS_US = 10.0
 
 
@@ -80,7 +81,7 @@ def _saved_us(layout: Layout, seen_us: float, target: Target, device: Device) ->
             break
         del call
     stock_us, gems_us = min(times, key=lambda pair: abs(pair[1] - seen_us))
-    if not seen_us / _UNLIKE < gems_us < (seen_us + _EVENTS_US) * _UNLIKE:
+    if not seen_us / _PLAUSIBLE_RATIO < gems_us < (seen_us + _EVENTS_US) * _PLAUSIBLE_RATIO:
         raise GemsError(f"it takes {gems_us:.0f} us on made-up data, and took {seen_us:.0f} in the program")
     return stock_us - gems_us
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from gems_core.profiling.estimate import pace, steady_part
 from gems_core.profiling.overhead import untraced_timelines
-from gems_core.profiling.savings import Usages, measure_savings, saved_by_a_call, saved_by_kernel
+from gems_core.profiling.savings import Usages, measure_savings, saved_by_kernel, saved_per_call
 from gems_core.profiling.windows import Kind, Usage, Window
 
 FORMAT, VERSION = "gems-profile", 1
@@ -78,7 +78,7 @@ def make_profile(
     # Start-up comes last. It is needed for the kernels that only a graph launches later.
     heaviest_first = dict(sorted(everything.items(), key=lambda x: (x[0] not in shown, -x[1].us.total())))
     measured, troubles = measure_savings(heaviest_first, layouts, replay_s, progress)
-    saved = saved_by_a_call(everything, measured)
+    saved = saved_per_call(everything, measured)
     by_kernel = saved_by_kernel(everything, saved) | saved_by_kernel(shown, saved)
     shown = _with_unlinked_kernels(shown, everything, by_kernel, saved)
     profile = Profile(_rows(shown, saved, set(measured), False), device, notes=notes + troubles)
@@ -102,7 +102,7 @@ def _total(windows: Iterable[Window]) -> dict[Kind, Usage]:
 def _with_unlinked_kernels(
     shown: Usages, everything: Usages, by_kernel: Mapping[str, float], saved: dict[Kind, float]
 ) -> dict[Kind, Usage]:
-    """A graph launches gems' kernels with no call. Each is added to `saved` as where a call launched it."""
+    """`shown`, with gems' kernels as served where a graph launched them. Their savings go into `saved`."""
     launched = [
         (name, kind) for kind, used in everything.items() for name in used.us if kind.outcome != "outside"
     ]

@@ -44,7 +44,7 @@ def measure_savings(
     return measured, notes + [f"A layout of {op} could not be replayed: {why}" for op, why in failed.items()]
 
 
-def saved_by_a_call(usage: Usages, measured: Mapping[Kind, float]) -> dict[Kind, float]:
+def saved_per_call(usage: Usages, measured: Mapping[Kind, float]) -> dict[Kind, float]:
     """A layout that was not replayed saves the same share of its time as the others of its kernel."""
     # Stock cannot take less than no time, though the replay of a tiny call may say so.
     known = {kind: max(us, -_mean_us(usage[kind])) for kind, us in measured.items()}

@@ -96,7 +96,7 @@ def _table(profile: Profile) -> str:
     for row in profile.rows:
         share = f"{row.share:.1%}"
         cells = (_ms(row.device_us), share, _saved(row)) if profile.device else (_bytes(row.bytes), share)
-        lines.append((name_of(row), f"{row.calls:,}", *cells, _runner(row)))
+        lines.append((name_of(row), f"{row.calls:,}", *cells, _who_ran_it(row)))
     first, *middle, _ = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, numbers, middle), last])
@@ -104,7 +104,7 @@ def _table(profile: Profile) -> str:
     )
 
 
-def _runner(row: Row) -> str:
+def _who_ran_it(row: Row) -> str:
     if row.outcome == "served":
         kernels = dict.fromkeys(kernel for detail in row.details for kernel in detail.split("+"))
         return printable(f"served by {row.backend}: {', '.join(kernels)}")

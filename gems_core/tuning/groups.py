@@ -19,7 +19,7 @@ class Member:
     case: Case
     problem: Hashable
     operands: Mapping[str, Operand]
-    last: bool
+    is_last: bool
     """It is the call's last problem."""
 
 
@@ -36,7 +36,7 @@ class Group:
     def table(self, config: Config) -> Table:
         return Table({self.size_class: {self.default.name: dict(config)}})
 
-    def start(self, kernel: Kernel) -> dict[str, Any]:
+    def initial_config(self, kernel: Kernel) -> dict[str, Any]:
         """The config that gives `kernel` with its own defaults."""
         return {} if kernel is self.default else {"kernel": kernel.name}
 
@@ -47,7 +47,7 @@ class Group:
         problem = self.members[0].problem
         others = (k for k in self.target.kernels if k is not self.default and k not in KERNELS)
         fitting = (k for k in others if isinstance(problem, k.problem))
-        return [self.default, *(k for k in fitting if self.plans(k, self.start(k)))]
+        return [self.default, *(k for k in fitting if self.plans(k, self.initial_config(k)))]
 
     def space(self, kernel: Kernel) -> dict[str, list[Any]]:
         """The values that `kernel` offers for every problem here, and that a table can hold."""
@@ -65,7 +65,7 @@ class Group:
         return plans if len(plans) == len(answers) else []
 
 
-def sort_into(groups: dict[tuple[str, str], Group], trial: Trial, target: Target) -> None:
+def add_to_groups(groups: dict[tuple[str, str], Group], trial: Trial, target: Target) -> None:
     hardware, problems = trial.lowering.hardware, trial.lowering.problems
     for bound in problems:
         kind, default = size_class(bound.problem), default_kernel(target, bound.problem, hardware)

@@ -90,7 +90,7 @@ class RecordedCall:
 
 @contextlib.contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """It is the whole process's, so a program that is being recorded never has it set."""
+    """Set only if it differs, so that recording a call never changes it under a program's other threads."""
     if (usual := torch.get_default_dtype()) == dtype:
         yield
         return

@@ -13,7 +13,7 @@ from gems_core.backends.discovery import plugins
 from gems_core.backends.tables import Table
 from gems_core.backends.target import Target
 from gems_core.bench import workloads
-from gems_core.bench.measure import describe
+from gems_core.bench.oracle import failure_text
 from gems_core.bench.timing import Device
 from gems_core.dispatch.gate import unavailable_reason
 from gems_core.errors import BackendError, ConfigError
@@ -21,7 +21,7 @@ from gems_core.files import make_private_folder, require_writable
 from gems_core.plugin.operands import Unsupported
 from gems_core.plugin.operators import INDEXING
 from gems_core.tuning import recorded, samples, thresholds, warming
-from gems_core.tuning.groups import Group, sort_into
+from gems_core.tuning.groups import Group, add_to_groups
 from gems_core.tuning.search import Finding, Search
 from gems_core.tuning.thresholds import Threshold
 from gems_core.tuning.trials import Case, Trial
@@ -127,10 +127,10 @@ class Tuner:
         if self._device and workers > 1:
             self._compile_ahead(groups, workers)
         for done, group in enumerate(groups):
-            if self._late(group.size_class):
+            if self._skip_if_out_of_time(group.size_class):
                 continue
-            with self._attempt(group.size_class):
-                finding = self._search(group, self._share(len(groups) - done))
+            with self._noting_failure(group.size_class):
+                finding = self._search(group, self._deadline_of_part(len(groups) - done))
                 self._say(f"[{done + 1}/{len(groups)}] {summary(finding)}")
 
     def measure_thresholds(self, operators: Sequence[str], workers: int) -> None:
@@ -143,9 +143,9 @@ class Tuner:
             self._say(f"the thresholds will suit only programs that run without the gate, since {reason}")
         table = self._target.table(self._target.hardware())
         for done, operator in enumerate(operators, start=1):
-            if self._late(f"the threshold of {operator}"):
+            if self._skip_if_out_of_time(f"the threshold of {operator}"):
                 continue
-            with self._attempt(f"the threshold of {operator}"):
+            with self._noting_failure(f"the threshold of {operator}"):
                 found = thresholds.measure(operator, self._target, table, self._device)
                 self.outcome.thresholds.append(found)
                 if found.stock_wins_below is not None:
@@ -153,20 +153,21 @@ class Tuner:
                 self._say(f"[{done}/{len(operators)}] {thresholds.summary(found)}")
 
     def _compile_ahead(self, groups: Sequence[Group], workers: int, defaults_only: bool = False) -> None:
-        with self._attempt("compiling ahead"):
+        with self._noting_failure("compiling ahead"):
             jobs = warming.jobs_for(groups, defaults_only)
             self._say(f"compiling {len(jobs)} kernel variants ahead")
-            self._say(f"{warming.warm(jobs, workers, self._share(2))} were compiled by other processes")
+            compiled = warming.warm(jobs, workers, self._deadline_of_part(2))
+            self._say(f"{compiled} were compiled by other processes")
 
     def _groups(self, cases: Sequence[Case], reports: bool = True) -> list[Group]:
         """Unless it `reports`, a case that fails is left for whoever runs it later to report."""
         groups: dict[tuple[str, str], Group] = {}
         for case in cases:
-            with self._attempt(case.name) if reports else contextlib.suppress(Exception):
+            with self._noting_failure(case.name) if reports else contextlib.suppress(Exception):
                 trial = Trial(case, self._target)
                 if self._target.simulated and trial.elements > SIMULATED_ELEMENTS:
                     raise Unsupported(f"over {SIMULATED_ELEMENTS} elements to simulate")
-                sort_into(groups, trial, self._target)
+                add_to_groups(groups, trial, self._target)
                 del trial
         return list(groups.values())
 
@@ -193,17 +194,18 @@ class Tuner:
         self._found |= entries
         tables.add(self._path, self.outcome.device, entries)
 
-    def _late(self, what: str) -> bool:
+    def _skip_if_out_of_time(self, what: str) -> bool:
         if late := monotonic() >= self._deadline:
             self.outcome.skipped.append(f"{what}: out of time")
         return late
 
-    def _share(self, parts: float) -> float:
+    def _deadline_of_part(self, parts: float) -> float:
+        """When the first of so many equal parts of the remaining time ends."""
         now = monotonic()
         return now + (self._deadline - now) / parts
 
     @contextlib.contextmanager
-    def _attempt(self, what: str) -> Iterator[None]:
+    def _noting_failure(self, what: str) -> Iterator[None]:
         """One call that cannot be built or run does not end the others."""
         try:
             yield
@@ -213,8 +215,8 @@ class Tuner:
             self.outcome.skipped.append(f"{what}: {reason}")
         except Exception as error:
             if self._device and self._device.is_lost():
-                raise BackendError(f"{what} left the device unusable: {describe(error)}") from error
-            self.outcome.failures.append(f"{what}: {describe(error)}")
+                raise BackendError(f"{what} left the device unusable: {failure_text(error)}") from error
+            self.outcome.failures.append(f"{what}: {failure_text(error)}")
 
 
 def summary(finding: Finding) -> str:

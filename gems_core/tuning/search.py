@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from gems_core.bench.measure import describe
+from gems_core.bench.oracle import failure_text
 from gems_core.bench.timing import Device
 from gems_core.errors import BackendError
 from gems_core.plugin import Config, Kernel, Plan
 from gems_core.tuning.groups import Group
 from gems_core.tuning.trials import Trial
 
+# Two times whose ratio is under this count as equal.
 NOISE = 1.03
 # Another kernel differs more from call to call within a class than another setting does.
 KERNEL_MARGIN = 1.2
-# Settings are not expected to make up for more than this.
-_HOPELESS = 1.5
+# Another kernel that starts this many times slower is not searched.
+_TOO_SLOW = 1.5
 
 Times = list[float]
 
@@ -68,7 +69,7 @@ class Search:
     def check(self) -> Finding:
         """Run every config of every kernel's space."""
         for kernel in self._group.kernels():
-            start, space = self._group.start(kernel), self._group.space(kernel)
+            start, space = self._group.initial_config(kernel), self._group.space(kernel)
             self._try(kernel, start)
             for values in itertools.product(*space.values()):
                 if self._out_of_time():
@@ -81,13 +82,13 @@ class Search:
         base = self._timed(self._try(default, {}))
         if not base:
             return finding
-        best, times = self._descend(default, {}, base)
+        best, times = self._coordinate_descent(default, {}, base)
         own_times = times
         for kernel in itertools.takewhile(lambda _: not self._out_of_time(), others):
-            start = self._group.start(kernel)
+            start = self._group.initial_config(kernel)
             first = self._timed(self._try(kernel, start))
-            if first and all(new < old * _HOPELESS for old, new in zip(own_times, first, strict=True)):
-                config, found = self._descend(kernel, start, first)
+            if first and all(new < old * _TOO_SLOW for old, new in zip(own_times, first, strict=True)):
+                config, found = self._coordinate_descent(kernel, start, first)
                 clear = all(old >= new * KERNEL_MARGIN for old, new in zip(own_times, found, strict=True))
                 if clear and gain(times, found) > 1 and self._keeps_up_on_skewed_indices(config):
                     best, times = config, found
@@ -103,7 +104,7 @@ class Search:
         self._compare_with_stock()
         return finding
 
-    def _descend(self, kernel: Kernel, config: Config, times: Times) -> tuple[Config, Times]:
+    def _coordinate_descent(self, kernel: Kernel, config: Config, times: Times) -> tuple[Config, Times]:
         """Change one name at a time, until no change gains more than noise."""
         space, improved = self._group.space(kernel), True
         while improved:
@@ -133,7 +134,7 @@ class Search:
         for member, trial, ours, stock in zip(
             self._group.members, self._trials, finding.tuned_us, finding.stock_us, strict=True
         ):
-            if member.last:
+            if member.is_last:
                 wins = stock * NOISE < ours
                 finding.stock_wins[trial.operator] = finding.stock_wins.get(trial.operator, True) and wins
 
@@ -146,7 +147,7 @@ class Search:
         try:
             plans = self._group.plans(kernel, config)
         except Exception as error:  # A plugin's planner can raise anything.
-            self._finding.rejected.append(Rejection(config, describe(error)))
+            self._finding.rejected.append(Rejection(config, failure_text(error)))
             return []
         if not plans or plans in self._launched:
             return []
@@ -159,8 +160,8 @@ class Search:
         for trial in trials:
             try:
                 runs.append(trial.checked(self._group.table(config)))
-            except Exception as error:  # So can its compiler and its device.
-                reason = f"{trial.case.name}: {describe(error)}"
+            except Exception as error:  # A plugin's compiler and its device can raise anything.
+                reason = f"{trial.case.name}: {failure_text(error)}"
                 if self._device and self._device.is_lost():
                     kernel = self._group.default.name
                     raise BackendError(

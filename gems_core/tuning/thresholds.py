@@ -40,7 +40,7 @@ ROUND_CALLS = 16
 # Large calls need fewer to a round, and would otherwise fill the device's memory.
 _ROUND_ELEMENTS = 2**24
 # Handing a call on to stock costs nearly this much, so within it there is nothing to gain.
-_LEVEL = 1.05
+_ALLOWED_SLOWDOWN = 1.05
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Timing:
 
     @property
     def keeps_up(self) -> bool:
-        return self.gems_us <= self.stock_us * _LEVEL
+        return self.gems_us <= self.stock_us * _ALLOWED_SLOWDOWN
 
 
 @dataclass

@@ -47,15 +47,15 @@ class Case:
 
     @staticmethod
     def of_workload(name: str, make: Callable[[], BenchCall]) -> Case:
-        return Case(name, lambda: captured(make()))
+        def captured() -> Call:
+            call = make()
+            return capture(call.fn, call.args, {})
+
+        return Case(name, captured)
 
     @staticmethod
     def of_record(name: str, target: Target, call: RecordedCall, skewed: bool = False) -> Case:
         return Case(name, partial(synthesise, target, call, skewed), call.torch_settings)
-
-
-def captured(call: BenchCall) -> Call:
-    return capture(call.fn, call.args, {})
 
 
 class _PoisonNewMemory(LocalDispatchMode):

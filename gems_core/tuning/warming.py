@@ -74,7 +74,8 @@ def _planned(group: Group, defaults_only: bool) -> Iterator[tuple[TrialJob, Plan
     # The search meets a planner's exception again, and reports it.
     with contextlib.suppress(Exception):
         for kernel in [group.default] if defaults_only else group.kernels():
-            for config in neighbours(group.start(kernel), {} if defaults_only else group.space(kernel)):
+            space = {} if defaults_only else group.space(kernel)
+            for config in neighbours(group.initial_config(kernel), space):
                 for member, plan in zip(group.members, group.plans(kernel, config), strict=False):
                     job = (kernel.name, member.problem, config, member.operands)
                     for position, step in enumerate(plan.steps):
@@ -88,7 +89,7 @@ def usual_workers() -> int:
 def warm(jobs: Sequence[Job], workers: int, deadline: float) -> int:
     """Compile in other processes until `deadline`, and count the jobs done. The search compiles the rest."""
     done = 0
-    if _worth_starting(jobs, workers):
+    if _pool_size(jobs, workers):
         with contextlib.suppress(WorkerStartError):
             for _, failure in compile_jobs(jobs, workers, deadline):
                 done += not failure
@@ -99,14 +100,15 @@ def compile_jobs(
     jobs: Sequence[SomeJob], workers: int, deadline: float
 ) -> Iterator[tuple[SomeJob, str | WorkerLost | None]]:
     """Each job, as it ends and until `deadline`, with why it failed. A few are compiled in this process."""
-    if not (size := _worth_starting(jobs, workers)):
+    if not (size := _pool_size(jobs, workers)):
         yield from ((job, compile_job(job)) for job in jobs if time.monotonic() < deadline)
         return
     with contextlib.closing(WorkerPool[SomeJob, str | None](_make_handler, size, _SILENCE_S)) as pool:
         yield from pool.run(jobs, deadline)
 
 
-def _worth_starting(jobs: Sequence[Job], workers: int) -> int:
+def _pool_size(jobs: Sequence[Job], workers: int) -> int:
+    """How many workers the jobs would repay; 0 if this process had better compile them itself."""
     size = min(workers, len(jobs) // _JOBS_PER_WORKER)
     return size if size > 1 else 0
 

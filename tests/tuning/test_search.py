@@ -180,7 +180,7 @@ def test_bad_options_are_refused_before_any_launch(acme, gems_tune, args, cause)
 def test_workers_compile_each_first_round_variant_once(acme):
     target, found, compiled = resolve("acme"), {}, []
     for case in runner.choose_cases(target, (), ["roll/short"], None) * 2:
-        groups.sort_into(found, trials.Trial(case, target), target)
+        groups.add_to_groups(found, trials.Trial(case, target), target)
     acme.refuses = lambda launch: compiled.append((launch.kernel, launch.warps, launch.unroll))
     jobs = pickle.loads(pickle.dumps(warming.jobs_for(found.values())))
     warming._target.cache_clear()
