@@ -204,7 +204,7 @@ def fill_disk_cache(
 
 def compile_on_device(
     kernel: Any, grid: tuple[int, ...], args: Sequence[Any], options: Mapping[str, Any]
-) -> tuple[Any, Callable[[tuple[int, ...], Sequence[Any]], None]]:
+) -> Callable[[tuple[int, ...], Sequence[Any]], None]:
     """Compile for the current device as a launch would, and give what launches it on real tensors."""
     options = _with_defaults(options)
     # Some forks honour `warmup` only when their cache misses, and would otherwise launch on the placeholders.
@@ -213,4 +213,4 @@ def compile_on_device(
         # `own.warmup` would replace the pointers with aligned ones.
         compiled = retry_after_crash(lambda: own.run(*args, grid=grid, warmup=True, **options))
         compiled._init_handles()  # Loads the binary, which fails here if the device cannot hold it.
-    return compiled, lambda grid, values: own[grid](*values, **options)
+    return lambda grid, values: own[grid](*values, **options)

@@ -14,7 +14,7 @@ from gems_core.caller import location
 from gems_core.errors import IndexRangeError
 from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Call, tensors_of
-from gems_core.planning.lowering import described, lower
+from gems_core.planning.lowering import describe_call, lower
 from gems_core.plugin.lowering import INDEX_DTYPES, IndexRange
 from gems_core.plugin.operands import Unsupported
 
@@ -46,7 +46,7 @@ def indices_of(target: Target, call: Call) -> list[Bounded]:
         return list(_advanced(*call.args[:2]))
     call.read(target.device_type)
     with contextlib.suppress(Unsupported):
-        return bounded(lower(target, call.signature, described(call)).lowering.index_ranges, call.tensors)
+        return bounded(lower(target, call.signature, describe_call(call)).lowering.index_ranges, call.tensors)
     return []
 
 

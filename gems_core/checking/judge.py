@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,6 +53,13 @@ class Change:
         if edit := self.first if is_first else self.others:
             comparable(changed).copy_(edit(comparable(changed)))
         return changed
+
+    def numbers(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With `number` applied to each positional argument, and to ``dtype=``."""
+        dtype = {"dtype": self.number(kwargs["dtype"])} if "dtype" in kwargs else {}
+        return tuple(map(self.number, args)), {**kwargs, **dtype}
 
     def number(self, value: Any) -> Any:
         """A float dtype follows the operands'. An integer that rounding keeps, such as a dim, stays one."""
@@ -164,7 +171,7 @@ class Judge:
         if self._leeway.either_zero:
             wrong &= comparable(expected) != comparable(actual)
         if wrong.any():
-            wrong &= ~torch.as_tensor(self._leeway.won_a_race(operands, result), device=wrong.device)
+            wrong &= ~torch.as_tensor(self._leeway.is_possible_winner(operands, result), device=wrong.device)
         if wrong.any() and self._on_device and not unequal(self._stock(label, None), actual).any():
             return None
         return difference(wrong, expected, actual)

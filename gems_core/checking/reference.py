@@ -14,7 +14,7 @@ from gems_core.checking.judge import Change, Judge, Results
 from gems_core.checking.snapshot import Snapshot
 from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Args, Call, Kwargs, map_tensors, tensors_of
-from gems_core.planning.lowering import described, lower_for
+from gems_core.planning.lowering import describe_call, lower_for
 from gems_core.planning.stock import call_stock, stock_only
 from gems_core.plugin import Hardware
 from gems_core.plugin.lowering import BoundProblem, Lowering
@@ -42,9 +42,7 @@ class HeldCall:
         if change:
             first = tensors_of(args, kwargs)[:1]
             args, kwargs = map_tensors(lambda x: change.tensor(x, x is first[0]), args, kwargs)
-            args = [change.number(value) for value in args]
-            kwargs |= {"dtype": change.number(kwargs["dtype"])} if "dtype" in kwargs else {}
-        returned = call_stock(self.overload, args, kwargs)
+        returned = call_stock(self.overload, *(change.numbers(args, kwargs) if change else (args, kwargs)))
         return results_of(returned, tensors_of(args, kwargs), written)
 
 
@@ -104,7 +102,7 @@ def lowering_or_reason(call: Call) -> Lowering | str:
     # A 0-d tensor on the host may come before those on the device.
     call.read(next((x.device.type for x in tensors_of(call.args, call.kwargs) if not x.is_cpu), "cpu"))
     try:
-        return lower_for(_ANY_CHIP, call.signature, described(call)).lowering
+        return lower_for(_ANY_CHIP, call.signature, describe_call(call)).lowering
     except Unsupported as reason:
         return str(reason)
 

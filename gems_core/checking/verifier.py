@@ -24,7 +24,7 @@ from gems_core.errors import ConfigError, NoKernelError, VerificationError
 from gems_core.files import write_atomically
 from gems_core.planning.calls import Call, map_tensors, tensors_of
 from gems_core.planning.generators import generator_of
-from gems_core.planning.lowering import described, lower
+from gems_core.planning.lowering import describe_call, lower
 from gems_core.planning.routes import Served
 from gems_core.plugin import Config
 
@@ -46,7 +46,7 @@ class Verifier:
         """Note the operands. What this returns takes the route's tensors and result, and judges them."""
         snapshots = map_tensors(lambda tensor: Snapshot.of(tensor, route.device), call.args, call.kwargs)
         held = HeldCall(call.overload, *snapshots, call.signature.deterministic)
-        lowering = lower(self._target, call.signature, described(call)).lowering
+        lowering = lower(self._target, call.signature, describe_call(call)).lowering
         generator = generator_of(call, route.device) if route.random_offset else None
         problems, state = lowering.problems, generator.get_state() if generator else None
         own = tensors_of(call.args, call.kwargs)

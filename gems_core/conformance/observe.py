@@ -159,10 +159,7 @@ def copy_operands(
         twin.set_(buffers[key].untyped_storage(), value.storage_offset(), value.shape, value.stride())
         return (twin.conj() if value.is_conj() else twin).requires_grad_(value.requires_grad)
 
-    args = tuple(map(change.number, call.args)) if change else call.args
-    kwargs = call.kwargs
-    if change and "dtype" in kwargs:
-        kwargs = kwargs | {"dtype": change.number(kwargs["dtype"])}
+    args, kwargs = change.numbers(call.args, call.kwargs) if change else (call.args, call.kwargs)
     return map_leaves(copy, args), map_leaves(copy, kwargs)
 
 

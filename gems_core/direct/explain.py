@@ -6,12 +6,18 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gems_core.direct.intercept import DirectOperator, capture, current_session, obstacle, with_real_stock
+from gems_core.direct.intercept import (
+    DirectOperator,
+    capture,
+    current_session,
+    why_not_servable,
+    with_real_stock,
+)
 from gems_core.dispatch.coverage import why_left_alone
 from gems_core.dispatch.router import Router
 from gems_core.planning.calls import Call, is_transfer
 from gems_core.planning.kernels import Choices, offers
-from gems_core.planning.lowering import described, lower
+from gems_core.planning.lowering import describe_call, lower
 from gems_core.planning.planner import TRANSFER, Planner, choices_for, why_not_worth_planning
 from gems_core.planning.recording import join_kernels
 from gems_core.planning.stock import unobserved
@@ -72,7 +78,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     router, name = session.direct_router if direct else session.router, call.overload.operator.name
     if router is None:
         return _left_to_stock(call, "no backend has found its hardware")
-    if reason := obstacle(router, call):
+    if reason := why_not_servable(router, call):
         return _left_to_stock(call, reason)
     call = with_real_stock(router, call)
     if not direct and name not in session.policy.operators:
@@ -91,7 +97,7 @@ def _explained(router: Router, call: Call, reason: str | None) -> Explanation:
     choices = choices_for(router.choices, call.signature, call.stock)
     if is_transfer(call.signature):
         return _left_to_stock(call, TRANSFER)
-    reason = reason or why_not_worth_planning(choices, call.overload, described(call))
+    reason = reason or why_not_worth_planning(choices, call.overload, describe_call(call))
     try:
         candidates, reason = _candidates(router, choices, call, reason or router.refusal(call))
     except Unsupported as unsupported:
@@ -108,7 +114,7 @@ def _candidates(
     router: Router, choices: Choices, call: Call, reason: str | None
 ) -> tuple[list[Candidate], str | None]:
     """All verdicts, and the reason for stock PyTorch to run, if `reason` or the verdicts give one."""
-    lowered = lower(choices.target, call.signature, described(call))
+    lowered = lower(choices.target, call.signature, describe_call(call))
     reason = reason or (lowered.lowering.slower if choices.routing == "fastest" else None)
     if not reason and (record := router.cannot_run_now(call, lowered.lowering)):
         reason = record.reason

@@ -82,7 +82,7 @@ def intercept(
         return function(*args, **kwargs)
 
 
-def obstacle(router: Router, call: Call) -> str | None:
+def why_not_servable(router: Router, call: Call) -> str | None:
     """What the dispatcher would have kept from an override, since it sorts tensors by kind and device."""
     tensors, device_type = tensors_of(call.args, call.kwargs), router.target.device_type
     if not all(map(is_plain, tensors)):
@@ -103,7 +103,7 @@ def with_real_stock(router: Router, call: Call) -> Call:
 def serve(router: Router, call: Call) -> Any:
     """What an override does."""
     with unobserved():
-        if reason := obstacle(router, call):
+        if reason := why_not_servable(router, call):
             if call.overload.operator.transfers:
                 return call_stock(call.overload, call.args, call.kwargs, call.stock)
             return router.decline(call, declined(call.overload, "cannot", reason))

@@ -18,7 +18,7 @@ from gems_core.direct.intercept import (
     handler,
     intercept,
     is_recorded,
-    obstacle,
+    why_not_servable,
     with_real_stock,
 )
 from gems_core.dispatch.router import Router
@@ -38,7 +38,7 @@ class Prepared:
 
     def __init__(self, router: Router, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
         call = with_real_stock(router, capture(function, args, kwargs))
-        if reason := obstacle(router, call) or _compile(router, call):
+        if reason := why_not_servable(router, call) or _compile(router, call):
             raise FallbackError(f"{call.overload.operator.name} cannot be prepared: {reason}")
         examples = tensors_of(args, kwargs)
         self._router, self._function = router, function

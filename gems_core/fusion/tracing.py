@@ -87,7 +87,7 @@ def _run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwa
     if not may_gain(part, args, kwargs) or dynamo.is_being_transformed():
         return plain(module, *args, **kwargs)
     session, given = current_session(), (*args, *kwargs.values())
-    if reason := _obstacle(session, part, module, given):
+    if reason := _why_not_traced(session, part, module, given):
         part.family.report(reason)
         if reason == HAS_HOOKS:
             part.split(module)
@@ -100,7 +100,7 @@ def _run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwa
         return _under_dynamo(part, traced, (module, *args), kwargs)
 
 
-def _obstacle(session: Session, part: Part, module: nn.Module, arguments: Args) -> str | None:
+def _why_not_traced(session: Session, part: Part, module: nn.Module, arguments: Args) -> str | None:
     devices = {x.device.type for x in arguments if isinstance(x, Tensor)}
     if session.target and devices and session.target.device_type not in devices:
         return f"its inputs are not on a {session.target.device_type} device"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gems_core.backends.discovery import plugins
-from gems_core.direct.intercept import current_session, obstacle
+from gems_core.direct.intercept import current_session, why_not_servable
 from gems_core.dispatch.session import active
 from gems_core.fusion.programs import parse
 from gems_core.planning.calls import Call, with_device
@@ -20,7 +20,7 @@ from gems_core.plugin.schemas import schema_of
 def without_an_override(*args: Any) -> list[Tensor]:
     router = None if active() or thread.needs_stock else current_session().direct_router
     call = Call(plugins().overloads["gems::fused"], _as_in_eager_mode, args, {})
-    return router.serve(call) if router and not obstacle(router, call) else _as_in_eager_mode(*args)
+    return router.serve(call) if router and not why_not_servable(router, call) else _as_in_eager_mode(*args)
 
 
 def _as_in_eager_mode(*args: Any) -> list[Tensor]:

@@ -41,7 +41,7 @@ watchers: list[Callable[[Call, Lowered], None]] = []
 """Each is told of every new layout that is lowered."""
 
 
-def described(call: Call) -> Described:
+def describe_call(call: Call) -> Described:
     """`describe` on the call's own, plain numbers."""
     inputs = call.inputs  # `describe` leaves a cycle, which must not hold the tensors of the call.
     return describe(call.signature, lambda position, is_size: inputs[position])

@@ -59,7 +59,7 @@ class Leeway:
         """Asked only if there is an `accumulator`."""
         raise NotImplementedError
 
-    def won_a_race(self, operands: Mapping[str, Tensor], result: Tensor) -> Tensor | bool:
+    def is_possible_winner(self, operands: Mapping[str, Tensor], result: Tensor) -> Tensor | bool:
         """Where `result` holds one of several values that may each win. `operands` are by role."""
         return False
 

@@ -66,7 +66,7 @@ class ScatterLeeway(Leeway):
             return furthest / probe(torch.ones_like, torch.zeros_like)
         return furthest * self._problem.count
 
-    def won_a_race(self, operands: Mapping[str, Tensor], result: Tensor) -> Tensor | bool:
+    def is_possible_winner(self, operands: Mapping[str, Tensor], result: Tensor) -> Tensor | bool:
         problem = self._problem
         if problem.reduce != "assign" or problem.deterministic or result is not operands.get("out"):
             return False

@@ -125,7 +125,7 @@ class _TiesLeeway(Leeway):
     def __init__(self, problem: Sorting) -> None:
         self._problem = problem
 
-    def won_a_race(self, operands: Mapping[str, Tensor], result: Tensor) -> bool:
+    def is_possible_winner(self, operands: Mapping[str, Tensor], result: Tensor) -> bool:
         """Whether the values are the right ones, and the indices are distinct and point at them."""
         problem = self._problem
         if not operands:

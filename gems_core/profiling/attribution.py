@@ -18,7 +18,7 @@ from gems_core.dispatch.coverage import why_left_alone
 from gems_core.dispatch.session import active
 from gems_core.operators.registry import Overload
 from gems_core.profiling.marks import Mark
-from gems_core.profiling.reasons import NO_OPERATOR, NOT_REACHED, is_plumbing
+from gems_core.profiling.reasons import NO_OPERATOR, NOT_REACHED, is_allocation_or_view
 from gems_core.profiling.windows import Kind, Usage
 
 NO_BACKEND = "gems has it, but no backend has a device here"
@@ -120,7 +120,7 @@ class Attribution:
                 kind = Kind(overload.operator.name, "off", _why_off(overload))
             else:
                 kind = Kind(name.partition(".")[0].removeprefix("aten::"), "lacking", NO_OPERATOR)
-            is_work = key != _IMPLICIT and not is_plumbing(function)
+            is_work = key != _IMPLICIT and not is_allocation_or_view(function)
             self._roles[function, device_type] = _Role(kind, is_work and bool(overload or not key), is_work)
         return self._roles[function, device_type]
 

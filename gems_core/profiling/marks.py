@@ -17,7 +17,7 @@ from gems_core.dispatch.router import Router, serve_wrappers
 from gems_core.planning.calls import Call, map_tensors, tensors_of
 from gems_core.planning.recording import CallRecord, listening
 from gems_core.planning.stock import thread, unobserved
-from gems_core.profiling.reasons import why_unannounced
+from gems_core.profiling.reasons import why_not_recorded
 from gems_core.profiling.windows import Kind
 from gems_core.tuning.recorded import RecordedCall, entry_of
 
@@ -76,7 +76,7 @@ class Marker:
 
     def _kind(self, router: Router, call: Call, record: CallRecord | None) -> Kind:
         if record is None:
-            return Kind(call.overload.operator.name, "off", why_unannounced(call.overload))
+            return Kind(call.overload.operator.name, "off", why_not_recorded(call.overload))
         if record.outcome != "served":
             return Kind(record.op, record.outcome, str(record.reason))
         layout = self._layout_key(router, call) if self._is_timed else None

@@ -87,7 +87,7 @@ def _load(launch: ResolvedLaunch, driver: Driver | None, target: CompileTarget |
         kernel = driver.load(compiled, launch.options, index)
     if kernel is None:
         grid = map_traced(value_of, launch.launch.grid)
-        _, kernel = triton_compile.compile_on_device(launch.kernel, grid, launch.args, launch.options)
+        kernel = triton_compile.compile_on_device(launch.kernel, grid, launch.args, launch.options)
     return kernel
 
 

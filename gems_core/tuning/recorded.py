@@ -20,7 +20,7 @@ from gems_core.files import read_versioned
 from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Args, Call, Kwargs, read_layouts
 from gems_core.planning.kernels import Choices
-from gems_core.planning.lowering import described
+from gems_core.planning.lowering import describe_call
 from gems_core.planning.planner import Chosen, plans_of
 from gems_core.planning.stock import deterministic_mode
 from gems_core.plugin import Config, HostScalar, Operand
@@ -52,7 +52,7 @@ class RecordedCall:
     @classmethod
     def of(cls, call: Call) -> RecordedCall:
         """`call` must have been read."""
-        description, signature = described(call), call.signature
+        description, signature = describe_call(call), call.signature
         values = description.arguments
         return cls(
             call.overload,

@@ -11,7 +11,7 @@ from torch import Tensor
 from gems_core.backends.target import Target
 from gems_core.bench import calls
 from gems_core.planning.calls import Call, map_tensors
-from gems_core.planning.lowering import described, lower
+from gems_core.planning.lowering import describe_call, lower
 from gems_core.planning.stock import unobserved
 from gems_core.plugin import HostScalar, Operand
 from gems_core.problems.layout import MAX_ALIGNMENT
@@ -28,7 +28,7 @@ def synthesise(target: Target, recorded: RecordedCall, skewed: bool = False) -> 
     args, kwargs = map_tensors(_host_scalar, args, kwargs, kind=HostScalar)
     args, kwargs = map_tensors(lambda _: torch.get_default_device(), args, kwargs, kind=torch.device)
     call = Call(recorded.overload, recorded.overload.function, args, kwargs).read(target.device_type)
-    lowering, tensors = lower(target, call.signature, described(call)).lowering, call.tensors
+    lowering, tensors = lower(target, call.signature, describe_call(call)).lowering, call.tensors
     for allowed in lowering.index_ranges:
         index = whole_storage(tensors[allowed.slot])
         index.copy_((calls.skewed if skewed else calls.uniform)(allowed.high, len(index)))

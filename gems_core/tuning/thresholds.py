@@ -25,7 +25,7 @@ from gems_core.dispatch import overrides
 from gems_core.dispatch.router import Router
 from gems_core.errors import FallbackError
 from gems_core.planning.calls import Call
-from gems_core.planning.lowering import described, size_of
+from gems_core.planning.lowering import describe_call, size_of
 from gems_core.planning.routes import Declined
 from gems_core.planning.stock import unobserved
 from gems_core.tuning import samples
@@ -153,7 +153,7 @@ def _time(
         oracle.prepare()
         oracle.check(checked.run())
         times = Comparison.of([_round(_runner(draw(count)), device, bool(n % 2)) for n in range(ROUNDS)])
-    measured = size_of(smallest.overload, described(smallest)) or size
+    measured = size_of(smallest.overload, describe_call(smallest)) or size
     return Timing(measured, axis, times.stock_us / count, times.us / count, operator)
 
 

@@ -23,7 +23,7 @@ from gems_core.dispatch.router import Router
 from gems_core.dispatch.settings import Policy, gate_allowed
 from gems_core.errors import FallbackError
 from gems_core.planning.calls import Call, map_tensors, map_written, tensors_of, written_tensors
-from gems_core.planning.lowering import described, lower
+from gems_core.planning.lowering import describe_call, lower
 from gems_core.planning.routes import Declined
 from gems_core.planning.stock import call_stock, deterministic_mode
 from gems_core.tuning.recorded import RecordedCall
@@ -77,7 +77,7 @@ class Trial:
         self.operator = call.overload.operator.name
         with self.case.torch_settings():
             call.read(target.device_type)
-            self.lowering = lower(target, call.signature, described(call)).lowering
+            self.lowering = lower(target, call.signature, describe_call(call)).lowering
         problems = [bound.problem for bound in self.lowering.problems]
         self.elements = max((getattr(problem, "elements", 0) for problem in problems), default=0)
         """Of its largest problem."""

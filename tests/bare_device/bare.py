@@ -4,7 +4,6 @@ Triton's interpreter is its compiler. Importing this cannot be undone, so use a 
 """
 
 import contextlib
-from types import SimpleNamespace
 
 import torch
 from torch.utils import backend_registration
@@ -90,7 +89,7 @@ def _interpreted(kernel, grid, args, options):
         pointed = [triton_compile.Address(v.dtype, v.data_ptr()) if torch.is_tensor(v) else v for v in values]
         triton_interpreter.interpret(kernel, grid, pointed, {})
 
-    return SimpleNamespace(hash=kernel.__name__), launch
+    return launch
 
 
 triton_compile.compile_on_device = _interpreted

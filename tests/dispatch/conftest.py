@@ -70,7 +70,7 @@ class Acme:
             ]
             triton_interpreter.interpret(kernel, grid, typed, {})
 
-        return SimpleNamespace(hash=kernel.__name__), launch
+        return launch
 
 
 POINTER = ctypes.c_void_p

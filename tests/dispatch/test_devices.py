@@ -34,8 +34,8 @@ def test_the_tensors_device_is_current_for_the_compile_and_each_launch(acme, mon
 
     def compile_and_load(*job):
         seen.append(("load", devices.current))
-        compiled, launch = acme.compile(*job)
-        return compiled, lambda *args: (seen.append(("launch", devices.current)), launch(*args))
+        launch = acme.compile(*job)
+        return lambda *args: (seen.append(("launch", devices.current)), launch(*args))
 
     def on_the_second(target, signature, call):
         return lower(target, signature._replace(device=torch.device("cpu", 1)), call)

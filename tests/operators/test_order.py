@@ -63,9 +63,9 @@ def test_verification_allows_other_ties_but_no_other_values(ordered):
     with gems.use("interpreter"):
         problem = gems.explain(torch.topk, x, 11, sorted=ordered).candidates[0].problem
     operands = {"source": x, "values": values, "indices": indices}
-    assert problem.leeway.won_a_race(operands, indices)
-    assert not problem.leeway.won_a_race(operands | {"indices": indices.flip(1)}, indices)
-    assert not replace(problem, descending=False).leeway.won_a_race(operands, indices)
+    assert problem.leeway.is_possible_winner(operands, indices)
+    assert not problem.leeway.is_possible_winner(operands | {"indices": indices.flip(1)}, indices)
+    assert not replace(problem, descending=False).leeway.is_possible_winner(operands, indices)
 
 
 @pytest.mark.parametrize("backend", ["interpreter", "cuda"])

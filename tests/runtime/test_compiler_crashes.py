@@ -27,7 +27,7 @@ def tool_runs(monkeypatch):
             subprocess.run(["sh", "-c", runs.pop(0)], check=True)
         except subprocess.CalledProcessError:
             raise ValueError("the stage failed")  # noqa: B904
-        return SimpleNamespace(hash="compiled", _init_handles=lambda: None)
+        return SimpleNamespace(_init_handles=lambda: None)
 
     monkeypatch.setattr(JITFunction, "run", run)
     return runs
@@ -35,7 +35,8 @@ def tool_runs(monkeypatch):
 
 def test_a_tool_that_dies_by_chance_is_run_again(tool_runs):
     tool_runs += [KILLED, KILLED, WORKS]
-    assert compile_on_device(kernel, (1,), [], {})[0].hash == "compiled"
+    assert callable(compile_on_device(kernel, (1,), [], {}))
+    assert not tool_runs
 
 
 @pytest.mark.parametrize("runs", [[REFUSES], [KILLED] * 6])

@@ -90,7 +90,7 @@ class Acme:
             if not self.skips(settings):
                 triton_interpreter.interpret(kernel, grid, typed, {})
 
-        return SimpleNamespace(hash=kernel.__name__), launch
+        return launch
 
     def settings_of(self, function, **options):
         """The kernel, warps and unroll of the last launch that `function` makes; None if stock ran."""

@@ -4,7 +4,7 @@ import torch
 from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve
 from gems_core.planning.calls import tensors_of
-from gems_core.planning.lowering import described, size_of
+from gems_core.planning.lowering import describe_call, size_of
 from gems_core.planning.stock import thread
 from gems_core.tuning import samples, thresholds, warming
 
@@ -79,7 +79,7 @@ def test_each_operators_sample_has_the_size_asked_for_on_the_default_device(axis
     for name in plugins().families["indexing"]:
         with torch.device("meta"):
             call = samples.sample_by_size(name, axis, 8).read("meta")
-        assert (call.overload.operator.name, size_of(call.overload, described(call))) == (
+        assert (call.overload.operator.name, size_of(call.overload, describe_call(call))) == (
             name,
             8 * samples.ROW,
         )

@@ -5,7 +5,6 @@ Triton's interpreter takes the place of the vendor's compiler and driver. Nothin
 
 import json
 import warnings
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -88,7 +87,7 @@ def compile_on_device(kernel, grid, args, options):
         pointed = [triton_compile.Address(v.dtype, v.data_ptr()) if torch.is_tensor(v) else v for v in values]
         triton_interpreter.interpret(kernel, grid, pointed, {})
 
-    return SimpleNamespace(hash=kernel.__name__), launch
+    return launch
 
 
 warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")

@@ -20,7 +20,7 @@ from gems_core._compat.torch_private import (
 from gems_core.backends.discovery import plugins
 from gems_core.planning.calls import Args, Kwargs, tensors_of
 from gems_core.planning.recording import CallRecord, listening
-from gems_core.profiling.reasons import NO_OPERATOR, is_plumbing, why_unannounced
+from gems_core.profiling.reasons import NO_OPERATOR, is_allocation_or_view, why_not_recorded
 
 
 class Left(NamedTuple):
@@ -67,7 +67,7 @@ class _Counting(LocalDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, devices = overload_name(function), _device_types(args, kwargs)
-        if self._device_type not in devices or is_plumbing(function):
+        if self._device_type not in devices or is_allocation_or_view(function):
             return function(*args, **kwargs)
         if name in plugins().overloads:
             return self._offered(function, args, kwargs, is_transfer=len(devices) > 1)
@@ -96,7 +96,7 @@ class _Counting(LocalDispatchMode):
             elif record:
                 self._leave(name, str(record.reason))
             elif not is_transfer:
-                self._leave(name, why_unannounced(plugins().overloads[name]))
+                self._leave(name, why_not_recorded(plugins().overloads[name]))
 
     def _leave(self, name: str, reason: str) -> None:
         self._thread.accounted += 1
