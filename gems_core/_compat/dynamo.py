@@ -113,7 +113,6 @@ def with_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
 
 frame_callback = eval_frame.get_eval_frame_callback
 """True while some ``torch.compile`` is watching this thread's frames."""
-under_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 def without_own_frame(function: Function) -> Function:

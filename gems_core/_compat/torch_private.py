@@ -101,6 +101,10 @@ def under_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+under_function_mode = torch._C._is_torch_function_mode_enabled
+"""Whether a ``TorchFunctionMode`` must see this thread's calls."""
+
+
 def under_tracing_mode() -> bool:
     """Whether one of those modes is PyTorch's own for proxies, fake tensors or functionalization."""
     keys = torch._C._TorchDispatchModeKey

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gems_core._compat.torch_private import hide_from_dynamo, is_overload, is_plain, under_dispatch_mode
+from gems_core._compat.torch_private import (
+    hide_from_dynamo,
+    is_overload,
+    is_plain,
+    under_dispatch_mode,
+    under_function_mode,
+)
 from gems_core.direct.intercept import (
     DirectOperator,
     capture,
@@ -77,7 +83,7 @@ def _may_skip_dispatcher(tensors: list[Tensor], device_type: str) -> bool:
     """Whether nothing above the device's key has work to do: no autograd, autocast, transform or mode."""
     return (
         all(type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad for tensor in tensors)
-        and not (under_dispatch_mode() or torch.is_autocast_enabled(device_type))
+        and not (under_dispatch_mode() or under_function_mode() or torch.is_autocast_enabled(device_type))
         and (torch.is_inference_mode_enabled() or not any(tensor.is_inference() for tensor in tensors))
         and not is_recorded(tensors, {})
     )

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from gems_core._compat.dynamo import frame_callback, under_function_mode, without_own_frame
+from gems_core._compat.dynamo import frame_callback, without_own_frame
+from gems_core._compat.torch_private import under_function_mode
 from gems_core.fusion import tracing
 from gems_core.fusion.families import family_of
 from gems_core.fusion.parts import Role, children, index_attributes, roles

@@ -190,7 +190,20 @@ def under_autocast(function, x):
         return function(x)
 
 
-@pytest.mark.parametrize("context", [forward, mapped, backward_through_vmap, under_autocast])
+class DoublingProducts(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return 2 * result if func.__name__ == "mm" else result
+
+
+def under_a_function_mode(function, x):
+    with DoublingProducts():
+        return function(x)
+
+
+@pytest.mark.parametrize(
+    "context", [forward, mapped, backward_through_vmap, under_autocast, under_a_function_mode]
+)
 def test_a_prepared_call_keeps_what_pytorch_does_above_the_kernel(context, x, outcomes):
     weight = torch.ones(6, 3)
     prepared = gems.prepare(torch.mm, x, weight)
