@@ -155,7 +155,12 @@ def _specialised(
         if parameter.arg in widened:
             parameter.annotation = ast.parse("tl.int64", mode="eval").body
     unroller = Unroller(known, functools.partial(_specialised_call, namespace))
-    definition.body = ast.parse(prologue).body + unroller.function_body(definition.body)
+    try:
+        definition.body = ast.parse(prologue).body + unroller.function_body(definition.body)
+    except TypeError as error:
+        code = function.__code__
+        place = f"{code.co_filename}:{code.co_firstlineno + unroller.line - 1}"
+        raise TypeError(f"in the kernel {function.__name__} ({place}): {error}") from error
     source = ast.unparse(definition) + "\n"
     # Triton reads a kernel's text through `inspect`, which looks in linecache.
     filename = f"<{function.__module__}.{name} {id(function):x} {crc32(source.encode()):x}>"

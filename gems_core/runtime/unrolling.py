@@ -65,6 +65,8 @@ class Unroller:
         """The tuples that were assigned outside the present loop or branch, whose variables it must reuse."""
         self._statements: list[ast.stmt] = []
         self._temporaries: set[str] = set()
+        self.line = 1
+        """Of the statement that it has reached, counted from the start of the function."""
 
     def function_body(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         module = ast.Module(self._block(statements), [])
@@ -104,6 +106,7 @@ class Unroller:
 
     def _run(self, statements: Sequence[ast.stmt]) -> None:
         for node in statements:
+            self.line = node.lineno
             if isinstance(node, ast.Assign) and len(node.targets) == 1:
                 self._assign(node.targets[0], self._value(node.value))
             elif isinstance(node, ast.For):
@@ -136,7 +139,7 @@ class Unroller:
         if isinstance(target, ast.Name):
             self._known[target.id] = value
         elif isinstance(target, ast.Tuple) and isinstance(value, Group):
-            for part, item in zip(target.elts, value.items, strict=True):
+            for part, item in _unpacked(target, value):
                 self._bind(part, item)
         else:
             raise TypeError(f"{ast.unparse(target)} does not fit the items of its loop")
@@ -150,7 +153,7 @@ class Unroller:
         # Copies, since the items may be variables that change later.
         value = value.map(self._copied) if isinstance(value, Group) else value
         if isinstance(target, ast.Tuple) and isinstance(value, Group):
-            for part, item in zip(target.elts, value.items, strict=True):
+            for part, item in _unpacked(target, value):
                 self._assign(part, item)
         elif isinstance(target, ast.Name) and target.id in self._outer and target.id in self._known:
             for old, new in zip(leaves(self._known[target.id]), leaves(value), strict=True):
@@ -225,13 +228,23 @@ class Unroller:
             yield self._value(element)
         self._known = outer
 
+    def _as_group(self, nodes: Sequence[ast.expr]) -> Group:
+        """A tuple or a list that is written out among them is a group too."""
+        return Group(
+            tuple(
+                self._as_group(x.elts) if isinstance(x, ast.Tuple | ast.List) else self._value(x)
+                for x in nodes
+            )
+        )
+
     def _call(self, node: ast.Call) -> Known:
-        function, args = self._value(node.func), [self._value(arg) for arg in node.args]
+        function = self._value(node.func)
         if isinstance(function, Body):
-            names = [ast.unparse(x) for x in leaves(self._held(Group(tuple(args))))]
+            names = [ast.unparse(x) for x in leaves(self._held(self._as_group(node.args)))]
             lines, results = function.render(names, self._fresh)
             self._statements += ast.parse("\n".join(lines)).body
             return Group(tuple(map(_name, results)))
+        args = [self._value(arg) for arg in node.args]
         groups = [arg.items for arg in args if isinstance(arg, Group)]
         if groups and len(groups) == len(args):
             match getattr(function, "id", None):
@@ -249,6 +262,12 @@ class Unroller:
         call.args = [_spelled(arg) for arg in args]
         call.keywords = [ast.keyword(name, _spelled(value)) for name, value in keywords.items()]
         return call
+
+
+def _unpacked(target: ast.Tuple, value: Group) -> Iterator[tuple[ast.expr, Any]]:
+    if len(target.elts) != len(value.items):
+        raise TypeError(f"{len(target.elts)} names cannot take a tuple of {len(value.items)}")
+    return zip(target.elts, value.items, strict=True)
 
 
 def _item(base: Known, key: ast.expr, context: ast.expr_context) -> Known:
