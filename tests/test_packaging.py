@@ -170,6 +170,7 @@ def test_the_guide_leads_from_an_unedited_scaffold_to_a_wheel(shell, work, dist)
         "Write a kernel",
         "Check it",
         "Write a loop for every formula",
+        "Tile products and attention",
     ):
         follow(heading, shell, work)
     # With no device, the benchmark finds its workload and gets as far as the scaffold's probe.

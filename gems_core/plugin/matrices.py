@@ -25,7 +25,10 @@ class Tiling:
     columns: int
     """Of a product, or keys."""
     depth: int = 1
-    """The terms that a product takes at a time. It must be 1 without ``tl.dot``. Attention ignores it."""
+    """The terms that a product takes at a time. Without ``tl.dot``, more than 1 needs tiles of three axes.
+
+    Attention ignores it.
+    """
     parts: int = 1
     """Up to so many programs share one sum over the depth or the keys. A later launch joins them."""
     programs: int | None = None
