@@ -23,6 +23,8 @@ PLUGINS = [
     for path in sorted(ROOT.glob(pattern))
 ]
 GUIDE = (ROOT / "docs/write-a-plugin.md").read_text()
+# The interpreter's tests give the portable kernels the rest of ``--quick``, which takes minutes.
+EACH_OPERATOR_ONCE = " --only '*/dtype/float32' --only '*/dtype/int32' --only '*/dtype/bool*' --only 'roll/*'"
 BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
@@ -152,7 +154,7 @@ def follow(heading, shell, work):
         language, title, body = block.groups()
         if language == "console":
             for command, *expected in commands(block[0]):
-                printed = shell(command)
+                printed = shell(command + EACH_OPERATOR_ONCE if command.endswith("--quick") else command)
                 assert all(line in printed for line in expected), printed
         elif language == "text":
             assert body in printed

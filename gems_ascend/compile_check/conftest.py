@@ -6,7 +6,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--everything",
         action="store_true",
-        help="also lower the layout, shape and dtype sweeps and the odd workloads",
+        help="also lower the layout, shape and dtype sweeps, the odd workloads, and every call for the 950",
     )
 
 

@@ -16,6 +16,8 @@ from gems_core.plugin import Pointer
 
 PER_ELEMENT = "per-element access"
 PROFILES = ("a2", "950")
+# Most of the 950's kernels are the A2's, so only --everything lowers them all for both.
+STEP = {"a2": 1, "950": 4}
 
 
 def lower(kernel, args, profile, **options):
@@ -41,7 +43,7 @@ def pytest_generate_tests(metafunc):
             pytest.param(profile, planned, id=f"{profile}-{planned.launch.kernel.__name__}-{planned.origin}")
             for profile in PROFILES
             for planned in (
-                *plans.variants_for(profile, plans.calls(everything)),
+                *plans.variants_for(profile, plans.calls(everything))[:: 1 if everything else STEP[profile]],
                 *plans.loop_variants(profile),
             )
         ]

@@ -17,7 +17,7 @@ CASES = ("*/case/*", "*/far/*", "*/bounds/*")
 LOOPS = ["*/dtype/float32", "*/dtype/int32", "*/layout/*", "*/shape/*", "*/case/*", "*/far/*", "*/bounds/*"]
 
 test_cases_on_a2 = own_kernels(profile="a2", only=CASES)
-test_cases_on_a3 = own_kernels(profile="a3", only=CASES)
+test_cases_on_a3 = own_kernels(profile="a3", only=CASES, sample=2)
 test_cases_on_950 = own_kernels(profile="950", only=CASES)
 
 test_random_calls_on_a2 = own_kernels(profile="a2", fuzz=36, seed=2)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core._compat.triton_compile import compile_offline
+from gems_core._compat.triton_compile import Address, compile_offline
 from gems_core.bench.workloads import build, select
 from gems_core.conformance import compile_cases
 from gems_core.conformance.compiling import compile_all
@@ -57,7 +57,12 @@ def test_the_workloads_compile_and_reach_the_kernels():
     # Embedding gradients alone have a small table, and the tests of selections compile them.
     assert chosen == indexing - {"cuda.scatter_store", "cuda.scatter_table"}
     plans = [plan for explanation in explanations for plan in chosen_plans(explanation)]
-    assert all(binary.asm["cubin"] for binary in compile_all(plans, SM_90, DRIVER))
+    # One variant for each function and its dtypes, since the kit's cases compile many more.
+    kinds = {
+        (step.kernel, *(x.dtype for x in args if isinstance(x, Address))): (kernel, args, step.options)
+        for kernel, args, step in variants(plans, DRIVER)
+    }
+    assert all(compile_offline(*job, SM_90).asm["cubin"] for job in kinds.values())
 
 
 def test_each_kernel_compiles_with_64_bit_offsets(monkeypatch):
