@@ -114,6 +114,8 @@ def _rolled_size(call: Mapping[str, Any]) -> int:
 @operator(aten.roll.default, Copy, draw=_draw_roll, size=_rolled_size)
 def roll(source: Operand, shifts: Sequence[int], dims: Sequence[int]) -> Operand:
     require(len(shifts) == max(len(dims), 1), "shifts and dims differ in length")
+    # ATen cannot unpack a list of SymInts with less, and raises.
+    require(all(shift >= -(2**62) for shift in shifts), "a shift is below -2^62")
     if not source.elements:
         return output(source.shape, source.dtype, preserved(source))
     if not dims:

@@ -195,6 +195,20 @@ def test_a_new_scalar_is_patched_in_at_launch(backend, name, x, python_entries):
     assert all(torch.equal(result.cpu(), wanted) for result, wanted in zip(results, expected, strict=True))
 
 
+@pytest.mark.parametrize("dims", [(), (1,)])
+def test_a_shift_that_stock_cannot_hold_stays_its_error_once_there_is_a_template(backend, dims, x):
+    on_device, least = x.to("cpu" if backend == "acme" else "cuda"), -(2**62)
+    expected = x.roll(least, dims)
+    with gems.use(backend, routing="always", ops="roll"):
+        for shift in (1, 7, 13, least):
+            rolled = on_device.roll(shift, dims)
+        with pytest.raises(RuntimeError, match="only concrete integers"):
+            on_device.roll(least - 1, dims)
+        with gems.record() as log:
+            on_device.roll(least, dims)
+    assert torch.equal(rolled.cpu(), expected) and log.calls[0].outcome == "served"
+
+
 ROWS = torch.tensor([1, 0])
 WITH_A_SCALAR = {
     "masked_fill": lambda x, value: x.masked_fill(x > 0, value),
