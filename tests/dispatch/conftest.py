@@ -55,6 +55,14 @@ class Acme:
     def add(self, problem, plan):
         self.kernels.append(Kernel(f"acme.{problem.__name__.lower()}", problem, plan))
 
+    def enable_device_asserts(self):
+        self.hardware = replace(self.hardware, device_assert=True, options=frozenset({"debug"}))
+
+    def set_thresholds(self, sizes):
+        """Replaces the installed backend's `stock_wins_below`."""
+        found = discovery.plugins().found
+        found[-1] = replace(found[-1], backend=replace(self.backend, stock_wins_below=sizes))
+
     def compile(self, kernel, grid, args, options):
         self.compiled.append(kernel.__name__)
         if self.compiler_error:
@@ -168,6 +176,22 @@ def backend(request, built):
     if request.param == "acme":
         request.getfixturevalue("driver")
     return request.param
+
+
+@pytest.fixture
+def device(backend):
+    return "cpu" if backend == "acme" else "cuda"
+
+
+@pytest.fixture
+def assert_gate_launched(request, backend):
+    """A call that the gate gives to stock needs no Python either. Only acme's driver counts launches."""
+
+    def check(at_least):
+        if backend == "acme":
+            assert request.getfixturevalue("driver").launches >= at_least
+
+    return check
 
 
 @pytest.fixture(params=["with the gate", "without it"])

@@ -1,15 +1,12 @@
 """An elementwise problem may write the very tensor that it reads, and no other overlap."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 import gems_core as gems
 from gems_core.backends import discovery
-from gems_core.plugin import hookimpl
 
-from .declarations import WIDE, declared
+from .declarations import WIDE, declared, plugin_of
 
 library = torch.library.Library("gems_alias", "FRAGMENT")
 library.define("add_to(Tensor(a!) base, Tensor other) -> ()")
@@ -69,8 +66,7 @@ def test_a_call_that_returns_nothing_is_verified_on_the_tensor_that_it_writes(x,
         lambda base, other: WIDE.lower_add_(base, other, alpha=1),
         WIDE.Add,
     )
-    plugin = SimpleNamespace(GEMS_API=">=1,<2", gems_operators=hookimpl(lambda: [add_to]))
-    discovery.plugins().add(plugin, "alias", "gems-alias", "1")
+    discovery.plugins().add(plugin_of(add_to), "alias", "gems-alias", "1")
     with gems.use("acme", ops="add_to", verify=True):
         add_to.function(x, x)
     assert x[0, 1] == 2 and log.calls[0].verified

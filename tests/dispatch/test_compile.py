@@ -107,14 +107,14 @@ def test_inductor_leaves_direct_calls_to_the_kernels_at_any_size(outcomes):
 
 
 def test_compiled_direct_calls_write_in_place_and_to_out(outcomes):
-    def update(ops, x, out):
-        ops.index_select(x, 0, ROWS, out=out)
+    def update(x, out):
+        gems.ops.index_select(x, 0, ROWS, out=out)
         return gems.ops.index_add_(x, 0, ROWS, out) + 1
 
-    ours, expected = (X.clone(), torch.empty(4, 3)), (X.clone(), torch.empty(4, 3))
-    result = torch.compile(update, fullgraph=True, backend="aot_eager")(gems.ops, *ours)
+    x, out, updated = X.clone(), torch.empty(4, 3), X.index_add(0, ROWS, X[ROWS])
+    result = torch.compile(update, fullgraph=True, backend="aot_eager")(x, out)
     assert outcomes() == [("index_select", "served"), ("index_add", "served")]
-    torch.testing.assert_close((result, *ours), (update(torch, *expected), *expected))
+    torch.testing.assert_close((result, x, out), (updated + 1, updated, X[ROWS]))
 
 
 def test_dynamo_does_not_trace_into_an_override_behind_a_graph_break(outcomes):

@@ -145,7 +145,7 @@ def test_prepare_refuses_what_no_kernel_serves(x):
         gems.prepare("flipp", x)
 
 
-def test_prepared_calls_keep_autograd_and_not_their_examples(x):
+def test_prepared_calls_keep_autograd_and_not_their_examples(x, outcomes):
     example = x.clone().requires_grad_()
     prepared, alive = gems.prepare("gather", example, 1, NEGATIVE, wrap_negative=True), weakref.ref(example)
     del example
@@ -153,13 +153,15 @@ def test_prepared_calls_keep_autograd_and_not_their_examples(x):
     assert alive() is None
     ours = backward(lambda x: prepared(x, NEGATIVE), x.clone())
     assert torch.equal(ours, backward(lambda x: x.gather(1, WRAPPED), x.clone()))
+    assert outcomes() == [("gather", "served")]
 
 
-def test_a_prepared_update_changes_only_the_tensors_that_it_is_given(x):
+def test_a_prepared_update_changes_only_the_tensors_that_it_is_given(x, outcomes):
     index, other = torch.tensor([1]), torch.zeros(4, 6)
     prepared = gems.prepare(torch.Tensor.index_fill_, x, 0, index, -1)
     assert prepared(other, index) is other
     assert (other._version, other.sum(), x.min()) == (1, -6, 0)
+    assert outcomes() == [("index_fill", "served")]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +235,7 @@ def test_a_prepared_function_gets_a_tuple_as_a_tuple(x):
     assert prepared(x).tolist() == prepared(x, (0, 1)).tolist() == x[3, 1].item()
 
 
-def test_a_prepared_call_takes_its_keyword_tensors_after_the_others(x):
+def test_a_prepared_call_takes_its_keyword_tensors_after_the_others(x, outcomes):
     out = torch.empty(4, 6)
     assert gems.prepare(torch.neg, x, out=out)(x, out) is out
-    assert out.sum() == -276
+    assert out.sum() == -276 and outcomes() == [("neg", "served")]

@@ -1,7 +1,6 @@
 """Families, through an operator that stands in for one of the core's."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -26,14 +25,7 @@ def thresholds(acme, removable, monkeypatch):
         installed, "family_of", lambda name: "layout" if name in ("flip", "roll") else family_of(name)
     )
     monkeypatch.setitem(installed.families, "layout", ["flip", "roll"])
-
-    def declare(**sizes):
-        plugin = installed.found[-1]
-        installed.found[-1] = replace(
-            plugin, backend=replace(acme.backend, stock_wins_below={"*": 8} | sizes)
-        )
-
-    return declare
+    return lambda **sizes: acme.set_thresholds({"*": 8} | sizes)
 
 
 def is_overridden(name):
@@ -41,7 +33,7 @@ def is_overridden(name):
     return bool(override and override.router)
 
 
-def test_the_indexing_family_is_the_first_eighteen():
+def test_the_indexing_family_has_eighteen_operators():
     assert len(read_policy("indexing").operators) == 18
 
 

@@ -105,9 +105,17 @@ def time_out(number, frame):
     raise TimeoutError("the step took too long")
 
 
-def time_out_tidily(number, frame):
+def time_out_without_locals(number, frame):
     del number, frame
     raise TimeoutError("the step took too long")
+
+
+@pytest.fixture
+def on_sigusr1():
+    """Gives a function that sets the signal's handler until the test ends."""
+    before = signal.getsignal(signal.SIGUSR1)
+    yield functools.partial(signal.signal, signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
 
 
 def wrapping(function):
@@ -118,10 +126,10 @@ def wrapping(function):
         raise ValueError(repr(error)) from None
 
 
-@pytest.mark.parametrize("handler", [time_out, time_out_tidily, functools.partial(time_out)])
+@pytest.mark.parametrize("handler", [time_out, time_out_without_locals, functools.partial(time_out)])
 @pytest.mark.parametrize("during", ["compiling", "a compiler that wraps it", "importing kernels", "tracing"])
 def test_an_exception_from_a_signal_handler_propagates_and_leaves_no_mark(
-    during, handler, acme, x, monkeypatch, log
+    during, handler, acme, x, monkeypatch, log, on_sigusr1
 ):
     def interrupt():
         signal.raise_signal(signal.SIGUSR1)
@@ -133,51 +141,44 @@ def test_an_exception_from_a_signal_handler_propagates_and_leaves_no_mark(
     def plan(problem, hardware, config):
         return interrupt() if isinstance(problem.elements, Traced) else Decline("no")
 
-    before = signal.signal(signal.SIGUSR1, handler)
-    try:
-        with gems.use("acme"):
-            with monkeypatch.context() as patch:
-                if during == "importing kernels":
-                    patch.setattr(acme, "kernels", Interrupting())
-                elif during == "tracing":
-                    acme.add(Copy, plan)
-                    x[:3].roll(1)
-                else:
-                    act = interrupt if during == "compiling" else functools.partial(wrapping, interrupt)
-                    patch.setattr(triton_compile, "compile_on_device", lambda *_: act())
-                with pytest.raises(TimeoutError):
-                    x.roll(1)
-            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-            assert x.roll(1)[0, 0] == 23
-    finally:
-        signal.signal(signal.SIGUSR1, before)
+    on_sigusr1(handler)
+    with gems.use("acme"):
+        with monkeypatch.context() as patch:
+            if during == "importing kernels":
+                patch.setattr(acme, "kernels", Interrupting())
+            elif during == "tracing":
+                acme.add(Copy, plan)
+                x[:3].roll(1)
+            else:
+                act = interrupt if during == "compiling" else functools.partial(wrapping, interrupt)
+                patch.setattr(triton_compile, "compile_on_device", lambda *_: act())
+            with pytest.raises(TimeoutError):
+                x.roll(1)
+        on_sigusr1(signal.SIG_IGN)
+        assert x.roll(1)[0, 0] == 23
     assert log.calls[-1].outcome == "served"
 
 
-def test_a_timeout_is_found_though_triton_hides_the_frames_that_caught_it(acme, x, monkeypatch):
+def test_a_timeout_is_found_though_triton_hides_the_frames_that_caught_it(acme, x, monkeypatch, on_sigusr1):
     def compile_for_an_h100(kernel, grid, args, options):
         triton_compile.compile_offline(kernel, args, options, ("cuda", 90, 32))
 
     monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     monkeypatch.setattr(triton_compile, "compile_on_device", compile_for_an_h100)
     monkeypatch.setattr(CodeGenerator, "visit_For", lambda *_: signal.raise_signal(signal.SIGUSR1))
-    before = signal.signal(signal.SIGUSR1, time_out)
-    try:
-        with gems.use("acme"), pytest.raises(TimeoutError):
-            x.roll(1)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
+    on_sigusr1(time_out)
+    with gems.use("acme"), pytest.raises(TimeoutError):
+        x.roll(1)
 
 
-def test_a_timeout_that_the_program_is_handling_is_not_raised_again(acme, x):
-    acme.compiler_error, before = ValueError("no"), signal.signal(signal.SIGUSR1, time_out)
+def test_a_timeout_that_the_program_is_handling_is_not_raised_again(acme, x, on_sigusr1):
+    acme.compiler_error = ValueError("no")
+    on_sigusr1(time_out)
     try:
         signal.raise_signal(signal.SIGUSR1)
     except TimeoutError:
         with gems.use("acme"), pytest.warns(gems.GemsWarning, match="failed to compile"):
             x.roll(1)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
     assert acme.compiled
 
 
@@ -259,7 +260,9 @@ def update():
 
 
 @pytest.mark.parametrize("verify", [False, True])
-def test_a_lack_of_scratch_leads_to_a_leaner_plan_and_then_to_stock(acme, scratch_limit, update, log, verify):
+def test_a_lack_of_scratch_leads_to_a_low_memory_plan_and_then_to_stock(
+    acme, scratch_limit, update, log, verify
+):
     base, index, source, expected = update
     with gems.use("acme", verify=verify):
         for scratch_limit[0] in (1024, 0, 2**20):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.fixture(autouse=True)
 def with_asserts(acme):
     """Otherwise Python checks each call's indices."""
-    acme.hardware = replace(acme.hardware, device_assert=True, options=frozenset({"debug"}))
+    acme.enable_device_asserts()
 
 
 def sample_calls(op, count):
@@ -41,10 +41,10 @@ NEEDS_PYTHON = ("nonzero", "masked_select")
 
 
 @pytest.mark.parametrize("op", REPEATABLE)
-def test_a_repeated_call_gives_the_same_result_without_python(backend, op, python_entries):
-    device, count = ("cpu", 6) if backend == "acme" else ("cuda", 16)
-    native = []
-    calls = sample_calls(op, count)
+def test_a_repeated_call_gives_the_same_result_without_python(
+    backend, device, op, python_entries, assert_gate_launched
+):
+    calls, native = sample_calls(op, 6 if backend == "acme" else 16), []
     with gems.use(backend, routing="always", ops=op):
         for name, call in calls:
             (args, kwargs), (again, more) = copy_operands(call, device), copy_operands(call, device)
@@ -59,6 +59,7 @@ def test_a_repeated_call_gives_the_same_result_without_python(backend, op, pytho
                     second, first, rtol=slack, atol=slack, equal_nan=True, check_stride=True, msg=name
                 )
     assert native and (op in NEEDS_PYTHON or sum(native) >= max(len(native) // 2, 1))
+    assert_gate_launched(at_least=0 if op in NEEDS_PYTHON else 1)
 
 
 def test_a_planned_call_is_launched_by_the_gate(acme, driver, x, python_entries):
@@ -113,7 +114,7 @@ def test_only_a_dependent_launch_has_the_drivers_attribute(dependent, attributes
 
 def test_the_deterministic_flag_is_part_of_the_route(driver, x, needs_python):
     with gems.use("acme"):
-        x.index_add(0, ROWS, x[:3])
+        assert [needs_python(x.index_add, 0, ROWS, x[:3]) for _ in range(2)] == [True, False]
         with stock.deterministic_mode("error"):
             assert needs_python(x.index_add, 0, ROWS, x[:3])
 
@@ -122,7 +123,7 @@ def test_the_tf32_flag_is_part_of_the_route_of_a_float32_product(driver, x, need
     half = x.half()
     with gems.use("acme", routing="always", ops="mm"):
         x @ x.t(), half @ half.t()
-        assert not needs_python(torch.mm, x, x.t())
+        assert not needs_python(torch.mm, x, x.t()) and driver.launches == 1
         torch.backends.cuda.matmul.fp32_precision = "tf32"
         try:
             # Only Python asks whether the thread has suspended TF32.
@@ -136,6 +137,7 @@ def test_attention_returns_its_sizes_and_absent_tensors_through_the_gate(driver,
     with gems.use("acme", routing="always", ops="attention"):
         first, second = attention(x, x, x), attention(x, x, x)
         assert not needs_python(attention, x, x, x)
+    assert driver.launches == 2
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
@@ -149,10 +151,11 @@ def test_attention_with_dropout_takes_any_rate_and_seed_through_the_gate(driver,
     with gems.use("acme", routing="always", ops="attention"):
         results = [attention(*call) for call in calls]
         assert not needs_python(attention, *calls[0][:5], 0.6, False, None)
+    assert driver.launches == 4
     torch.testing.assert_close(results, [attention(*call) for call in calls])
 
 
-def test_a_route_is_not_learnt_if_the_flag_changed_on_the_way(driver, x, monkeypatch, python_entries):
+def test_a_route_is_not_cached_if_the_flag_changed_on_the_way(driver, x, monkeypatch, python_entries):
     read = Call.read
     with gems.use("acme"), stock.deterministic_mode("error"):
         with monkeypatch.context() as patch:
@@ -204,7 +207,7 @@ def test_a_listener_hears_every_call_and_unobserved_calls_stay_with_stock(acme, 
 
 
 @pytest.mark.parametrize("settings", [{"verify": True}, {"check_indices": True}, {"exclude": "flip"}])
-def test_new_settings_drop_what_it_has_learnt(settings, driver, x, needs_python):
+def test_new_settings_drop_its_cached_routes(settings, driver, x, needs_python):
     with gems.use("acme"):
         x.flip(0), x[0, :2].flip(0)
         with gems.use("acme", **settings):
@@ -215,7 +218,7 @@ def test_new_settings_drop_what_it_has_learnt(settings, driver, x, needs_python)
     assert driver.launches == ("check_indices" in settings)
 
 
-def test_the_fallback_policy_speaks_each_time(acme, driver, x, monkeypatch, needs_python):
+def test_the_fallback_policy_raises_on_each_call(acme, driver, x, monkeypatch, needs_python):
     monkeypatch.setattr("gems_core.portable.KERNELS", ())
     acme.add(Copy, lambda *arguments: Decline("not today"))
     with gems.use("acme", fallback="error"):

@@ -26,20 +26,20 @@ def own_temporary_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("variable", "value", "cause"),
+    ("compiler", "cause"),
     [
-        ("CXX", " no-such-compiler ", "no C++ compiler 'no-such-compiler'"),
-        ("CXX", "false", "failed to compile: the compiler ended with status 1"),
-        ("CXX", "'unclosed", "CXX"),
-        ("CXX", "true", "wrote no library"),
+        (" no-such-compiler ", "no C++ compiler 'no-such-compiler'"),
+        ("false", "failed to compile: the compiler ended with status 1"),
+        ("'unclosed", "CXX"),
+        ("true", "wrote no library"),
     ],
 )
 def test_without_it_python_serves_and_one_warning_names_the_cause(
-    variable, value, cause, acme, x, tmp_path, monkeypatch
+    compiler, cause, acme, x, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("GEMS_GATE", "1")
     monkeypatch.setenv("GEMS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv(variable, value)
+    monkeypatch.setenv("CXX", compiler)
     expected = x.flip(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -107,14 +107,14 @@ def test_two_libraries_are_not_taken_for_each_other(project):
     assert project.answer() == 43
 
 
-@pytest.mark.parametrize("damage", ["cut short", "empty", "one bit", "a folder's pipe"])
+@pytest.mark.parametrize("damage", ["cut short", "empty", "one bit", "a named pipe"])
 def test_a_damaged_library_is_built_again(damage, project):
     project.answer()
     path = project.path
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.unlink()
-    if damage == "a folder's pipe":
+    if damage == "a named pipe":
         os.mkfifo(path)
     else:
         path.write_bytes({"cut short": content[:4096], "empty": b"", "one bit": content}[damage])

@@ -72,7 +72,7 @@ def test_the_variable_reaches_direct_calls(x, monkeypatch):
 
 
 def test_nothing_is_read_back_while_a_graph_is_captured(acme, x, log, monkeypatch):
-    acme.hardware = replace(acme.hardware, device_assert=True, options=frozenset({"debug"}))
+    acme.enable_device_asserts()
     monkeypatch.setattr(router, "is_capturing", lambda device: True)
     monkeypatch.setattr(router, "first_fault", None)
     with gems.use("acme", check_indices=True, verify=True):
@@ -103,7 +103,7 @@ def test_the_host_does_not_wait_if_told_not_to_or_if_the_device_asserts(how, acm
     if how == "variable":
         monkeypatch.setenv("GEMS_CHECK_INDICES", " Off")
     elif how == "device assert":
-        acme.hardware = replace(acme.hardware, device_assert=True, options=frozenset({"debug"}))
+        acme.enable_device_asserts()
     with gems.use("acme", check_indices=False if how == "argument" else None):
         assert x[torch.tensor([1, 3])][1, 0] == 18
     assert log.calls[0].outcome == "served"

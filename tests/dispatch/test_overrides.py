@@ -139,8 +139,8 @@ def test_a_tensor_that_shares_its_storage_until_written_is_copied_only_then(eith
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="this torch has no named tensors")
-def test_a_named_tensor_gets_stocks_result(backend):
-    x = torch.ones(2**12, 2**12 if backend == "cuda" else 4, device="cuda" if backend == "cuda" else "cpu")
+def test_a_named_tensor_gets_stocks_result(backend, device):
+    x = torch.ones(2**12, 2**12 if backend == "cuda" else 4, device=device)
     with gems.use(backend), gems.record():
         result = x.refine_names("a", "b").masked_fill(x > 0, 2)
     assert result.names == ("a", "b") and torch.equal(result.rename(None), x * 2)

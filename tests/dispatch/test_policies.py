@@ -24,7 +24,7 @@ def test_allow_runs_stock_and_records_why(x, log):
     assert "the same dtype" in call.reason
 
 
-def test_warn_speaks_once_for_each_operator_and_reason_at_the_callers_line(x):
+def test_warn_warns_once_for_each_operator_and_reason_at_the_callers_line(x):
     wide = x.to(torch.complex128)
     with gems.use("interpreter", fallback="warn"), pytest.warns(gems.GemsWarning) as caught:
         warnings.simplefilter("always")

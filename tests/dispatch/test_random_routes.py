@@ -2,13 +2,11 @@
 
 import ctypes
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 
 import gems_core as gems
-from gems_core.backends import discovery
 from gems_core.backends.target import resolve
 from gems_core.bench.drawn import bench_call
 from gems_core.bench.oracle import Oracle, WrongResult
@@ -21,8 +19,7 @@ from gems_core.plugin.lowering import Lowering
 
 @pytest.fixture(autouse=True)
 def measured(acme):
-    found = discovery.plugins().found
-    found[-1] = replace(found[-1], backend=replace(acme.backend, stock_wins_below={"random": 8, "layout": 8}))
+    acme.set_thresholds({"random": 8, "layout": 8})
 
 
 def test_a_cached_route_draws_anew_and_compiles_nothing(either_runner, acme):
@@ -78,7 +75,7 @@ def test_a_generator_with_an_offset_is_moved_on_and_not_drawn_from():
 def offsets(driver, monkeypatch):
     """Gives the CPU's generator a seed and an offset, by way of the driver, and stock's stream.
 
-    None is a refusal.
+    The list's last item is the next offset, and None there makes the driver refuse.
     """
     offsets, word = [], ctypes.POINTER(ctypes.c_uint64)
 
@@ -96,7 +93,7 @@ def offsets(driver, monkeypatch):
     for module in (router, generators):
         monkeypatch.setattr(module, "may_keep_an_offset", lambda generator: True)
     monkeypatch.setattr(Lowering, "has_stock_stream", True)
-    yield offsets
+    return offsets
 
 
 @pytest.mark.parametrize("draw", [torch.rand, lambda n: torch.native_dropout(torch.ones(n), 0.5, True)[0]])

@@ -1,12 +1,9 @@
 """A call whose result's size depends on data runs in two stages, with a value read back between them."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import gems_core as gems
-from gems_core.backends.discovery import plugins
 from gems_core.dispatch import router
 from gems_core.planning.planner import Planner
 
@@ -64,8 +61,7 @@ def test_nothing_is_read_back_while_a_graph_is_captured(monkeypatch):
 
 
 def test_the_gate_keeps_small_calls_and_passes_the_rest_to_python(acme, driver, needs_python):
-    found = plugins().found
-    found[-1] = replace(found[-1], backend=replace(acme.backend, stock_wins_below={"selection": 1}))
+    acme.set_thresholds({"selection": 1})
     small, large = mask(3, 20), [mask(selected) for selected in (5, 6, 7)]
     with gems.use("acme", ops=["nonzero"]):
         entered = [needs_python(torch.nonzero, flags) for flags in (small, small, *large)]

@@ -1,7 +1,5 @@
 """One declaration takes any schema, through Python's runner and through the gate."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -11,9 +9,9 @@ from gems_core.conformance.catalog import Selection, select
 from gems_core.conformance.runner import run_here
 from gems_core.conformance.subject import Subject
 from gems_core.dispatch import overrides
-from gems_core.plugin import empty, hookimpl
+from gems_core.plugin import empty
 
-from .declarations import WIDE, declared
+from .declarations import WIDE, declared, plugin_of
 
 aten = torch.ops.aten
 
@@ -23,18 +21,13 @@ def declare(acme, removable):
     """Installs a plugin, or one that has just these operators."""
 
     def install(*operators, plugin=None):
-        plugin = plugin or SimpleNamespace(GEMS_API=">=1,<2", gems_operators=hookimpl(lambda: operators))
-        discovery.plugins().add(plugin, "wide", "gems-wide", "1")
+        discovery.plugins().add(plugin or plugin_of(*operators), "wide", "gems-wide", "1")
 
     return install
 
 
 def ramp(device, *shape):
     return torch.linspace(-2, 3, torch.Size(shape).numel()).sin().view(shape).to(device)
-
-
-def into(device, *dtypes):
-    return tuple(torch.empty(0, dtype=dtype, device=device) for dtype in dtypes)
 
 
 CALLS = {
@@ -58,9 +51,11 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_plugins_operator_is_served_and_then_stays_out_of_python(backend, name, declare, python_entries):
+def test_a_plugins_operator_is_served_and_then_stays_out_of_python(
+    backend, device, name, declare, python_entries
+):
     declare(plugin=WIDE)
-    call, device, op = CALLS[name], "cpu" if backend == "acme" else "cuda", name.split()[0]
+    call, op = CALLS[name], name.split()[0]
     expected = [call("cpu", n) for n in range(3, 9)]
     with gems.use(backend, ops=op, routing="always", fallback="error"):
         with gems.record() as log:
@@ -76,7 +71,7 @@ def test_a_plugins_operator_is_served_and_then_stays_out_of_python(backend, name
 def test_empty_out_tensors_are_resized_whatever_their_names(declare, either_runner, x, log):
     declare(plugin=WIDE)
     with gems.use("acme"):
-        values, indices = outs = into("cpu", torch.float32, torch.int64)
+        values, indices = outs = torch.empty(0), torch.empty(0, dtype=torch.int64)
         returned = torch.max(x, 1, out=outs)
     assert returned[0] is values and (values.tolist(), indices.tolist()) == ([5, 11, 17, 23], [5] * 4)
     assert log.calls[0].kernel == "wide.largest"
@@ -111,9 +106,7 @@ NUMBERS = (0.1, 3, 2**40 + 1, -1e300, True, 2.5j)
 
 
 @pytest.mark.parametrize("name", ["mul", "sub", "div", "remainder"])
-def test_a_declined_call_passes_its_python_numbers_on_unchanged(
-    name, declare, either_runner, outcomes, needs_python
-):
+def test_a_declined_call_passes_its_python_numbers_on_unchanged(name, declare, either_runner, outcomes):
     def outcome(tensor, number, swapped):
         try:
             result = getattr(torch, name)(*(number, tensor) if swapped else (tensor, number))

@@ -35,8 +35,8 @@ from gems_core.symbolic.instructions import OPERATIONS, double_bits
 from gems_core.symbolic.tape import apply
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
-OPERATORS = {declared.name: declared for declared in built_in() if declared.family == "indexing"}
-FORMULAS = list(dict.fromkeys(declared.name for declared in built_in() if declared.name not in OPERATORS))
+INDEXING = {declared.name: declared for declared in built_in() if declared.family == "indexing"}
+OTHERS = list(dict.fromkeys(declared.name for declared in built_in() if declared.name not in INDEXING))
 LAYOUTS = (("contiguous", (6, 16)), ("offset", (5, 7, 8)), (None, (9, 4, 3)))
 
 
@@ -106,14 +106,14 @@ BACKENDS = [
 
 
 def drawn(op, seed, shape, **fixed):
-    rng, declared = random.Random(seed), OPERATORS[op]
+    rng, declared = random.Random(seed), INDEXING[op]
     dtype = rng.choice((torch.float32, torch.bfloat16, torch.int64, torch.uint8))
     reduction = rng.choice(declared.reductions or [None])
     return declared.draw(Draw.seeded(seed, dtype, shape, reduction=reduction, **fixed))
 
 
 @pytest.mark.parametrize(("backend", "profile"), BACKENDS)
-def test_a_templates_plan_is_a_fresh_plan_across_the_edges(backend, profile, in_the_gate):
+def test_a_templates_plan_is_a_fresh_plan_at_boundary_sizes(backend, profile, in_the_gate):
     def in_both_runners(template, inputs):
         in_python, in_cpp = template.instantiate(inputs), in_the_gate(template, inputs)
         # The gate may leave a call to Python, but may serve none that Python would not.
@@ -126,18 +126,18 @@ def test_a_templates_plan_is_a_fresh_plan_across_the_edges(backend, profile, in_
     for op, seed, call in template_calls(BACKENDS.index((backend, profile))):
         found = check_templates(choices, call.read("cpu"), seed, 24, in_both_runners)
         assert (found.fault, list(found.pins)) == (None, []), seed
-        reused[op if op in OPERATORS else call.overload.operator.family] += found.reused
-    assert all(reused[name] for name in (*OPERATORS, "pointwise", "foreach", "reduction")), reused
+        reused[op if op in INDEXING else call.overload.operator.family] += found.reused
+    assert all(reused[name] for name in (*INDEXING, "pointwise", "foreach", "reduction")), reused
     assert any(by_the_gate)
 
 
-def template_calls(turn):
+def template_calls(backend_number):
     """Each indexing operator in every layout, and this backend's share of the others in one."""
-    for op in OPERATORS:
+    for op in INDEXING:
         for layout, shape in LAYOUTS:
-            seed = f"{' '.join(map(str, BACKENDS[turn]))} {op} {layout}"
+            seed = f"{' '.join(map(str, BACKENDS[backend_number]))} {op} {layout}"
             yield op, seed, capture(getattr(torch.ops.aten, op), *drawn(op, seed, shape, layout=layout))
-    for number, op in enumerate(FORMULAS[turn :: len(BACKENDS)]):
+    for number, op in enumerate(OTHERS[backend_number :: len(BACKENDS)]):
         layout, shape = LAYOUTS[number % len(LAYOUTS)]
         call = draw_call(op, Draw.seeded(op, usual_dtype(op), shape, layout=layout))
         yield op, op, capture(call.function, call.args, call.kwargs)
@@ -157,9 +157,11 @@ def test_the_check_catches_a_plan_that_depends_on_more_than_its_sizes(acme, x):
     assert "where planning gives" in found.fault
 
 
-@pytest.mark.parametrize("op", OPERATORS)
-def test_new_shapes_get_stocks_results_without_python(backend, op, python_entries):
-    device, function, native = "cpu" if backend == "acme" else "cuda", getattr(torch.ops.aten, op), 0
+@pytest.mark.parametrize("op", INDEXING)
+def test_new_shapes_get_stocks_results_without_python(
+    backend, device, op, python_entries, assert_gate_launched
+):
+    function, native = getattr(torch.ops.aten, op), 0
     with gems.use(backend, routing="always", ops=op, check_indices=False):
         for rows in range(21, 41 if backend == "acme" else 61, 2):
             args, kwargs = drawn(op, op, (rows, rows * 2 - 19), layout="contiguous")
@@ -171,6 +173,7 @@ def test_new_shapes_get_stocks_results_without_python(backend, op, python_entrie
             native += not entries
             torch.testing.assert_close(result.cpu(), expected, rtol=0.02, atol=0.1, equal_nan=True)
     assert native >= 4
+    assert_gate_launched(at_least=4)
 
 
 SCALARS = {
@@ -184,20 +187,21 @@ SCALARS = {
 
 
 @pytest.mark.parametrize("name", SCALARS)
-def test_a_new_scalar_is_patched_in_at_launch(backend, name, x, python_entries):
-    call, on_device = SCALARS[name], x.to("cpu" if backend == "acme" else "cuda")
+def test_a_new_scalar_is_patched_in_at_launch(backend, device, name, x, python_entries, assert_gate_launched):
+    call, on_device = SCALARS[name], x.to(device)
     expected = [call(x, n) for n in range(2, 8)]
     with gems.use(backend, routing="always", check_indices=False):
         results = [call(on_device, n) for n in (2, 3)]
         with python_entries() as entries:
             results += [call(on_device, n) for n in range(4, 8)]
     assert not entries
+    assert_gate_launched(at_least=4)
     assert all(torch.equal(result.cpu(), wanted) for result, wanted in zip(results, expected, strict=True))
 
 
 @pytest.mark.parametrize("dims", [(), (1,)])
-def test_a_shift_that_stock_cannot_hold_stays_its_error_once_there_is_a_template(backend, dims, x):
-    on_device, least = x.to("cpu" if backend == "acme" else "cuda"), -(2**62)
+def test_a_shift_that_stock_cannot_hold_stays_its_error_once_there_is_a_template(backend, device, dims, x):
+    on_device, least = x.to(device), -(2**62)
     expected = x.roll(least, dims)
     with gems.use(backend, routing="always", ops="roll"):
         for shift in (1, 7, 13, least):

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import gems_core as gems
-from gems_core.backends import discovery
 from gems_core.operators.registry import Overload
 from gems_core.planning.calls import Call, is_transfer
 
-from .declarations import declared
+from .declarations import declared, patch_in
 
 aten = torch.ops.aten
 STRICT = {"ops": "copy_,_to_copy,clone", "routing": "always", "fallback": "error", "check_indices": True}
@@ -22,9 +21,8 @@ def declining(function):
 
 @pytest.fixture(autouse=True)
 def copies(acme, removable, monkeypatch):
-    for overload in map(declining, (aten.copy_.default, aten._to_copy.default, aten.clone.default)):
-        monkeypatch.setitem(discovery.plugins().overloads, overload.qualified_name, overload)
-        monkeypatch.setitem(discovery.plugins().operators, overload.name, [overload.operator])
+    for function in (aten.copy_.default, aten._to_copy.default, aten.clone.default):
+        patch_in(monkeypatch, declared(function, transfers=True))
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,10 @@ import torch
 
 import gems_core as gems
 from gems_core._compat import torch_dispatcher
-from gems_core.backends import discovery
 from gems_core.dispatch import gate
-from gems_core.operators.registry import Overload
 from gems_core.plugin import Copy, output, solve
 
-from .declarations import WIDE, declared, decline
+from .declarations import WIDE, declared, decline, patch_in
 
 aten = torch.ops.aten
 library = torch.library.Library("gems_typed", "FRAGMENT")
@@ -76,7 +74,7 @@ _built = {}
 
 
 @pytest.fixture
-def take(acme, driver, monkeypatch):
+def declare(acme, driver, monkeypatch):
     """Gives a function that declares one of the overloads above, in place of any that the core has."""
     listed = SimpleNamespace(functions=[*DECLINED, *SERVED, torch.ops.gems_typed.not_in_the_headers.default])
     monkeypatch.setattr(gate, "built_in", lambda: [listed])
@@ -85,27 +83,24 @@ def take(acme, driver, monkeypatch):
     monkeypatch.setattr(gate, "_libraries", gate._libraries.__wrapped__)
     acme.kernels += WIDE.gems_kernels("acme")
 
-    def declare(function, lower):
-        operator = declared(function, lower)
-        overload = Overload(operator, function)
-        monkeypatch.setitem(discovery.plugins().overloads, overload.qualified_name, overload)
-        monkeypatch.setitem(discovery.plugins().operators, operator.name, [operator])
-        gems.enable("acme", ops=operator.name, routing="always")
+    def install(function, lower):
+        overload = patch_in(monkeypatch, declared(function, lower))
+        gems.enable("acme", ops=overload.operator.name, routing="always")
         # The dispatcher does not list an entry that takes symbolic integers.
         line = torch_dispatcher.registrations(overload.qualified_name, "CPU")[0]
         assert " unboxed " in line or "SymInt" in str(function._schema)
 
-    return declare
+    return install
 
 
 @pytest.mark.parametrize("function", DECLINED, ids=str)
-def test_a_declined_call_gives_stocks_result_and_then_stays_out_of_python(function, take, python_entries):
+def test_a_declined_call_gives_stocks_result_and_then_stays_out_of_python(function, declare, python_entries):
     def call():
         torch.manual_seed(0)
         return DECLINED[function]()
 
     expected = call()
-    take(function, decline)
+    declare(function, decline)
     with python_entries() as entries:
         results = [call()]
         first = len(entries)
@@ -115,10 +110,10 @@ def test_a_declined_call_gives_stocks_result_and_then_stays_out_of_python(functi
 
 
 @pytest.mark.parametrize("function", SERVED, ids=str)
-def test_it_launches_for_results_of_every_kind(function, take, driver, python_entries):
+def test_it_launches_for_results_of_every_kind(function, declare, driver, python_entries):
     lower, call = SERVED[function]
     expected = [call(n) for n in range(3, 7)]
-    take(function, lower)
+    declare(function, lower)
     results = [call(3), call(4)]
     with python_entries() as entries:
         results += [call(5), call(6)]

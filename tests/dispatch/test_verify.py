@@ -83,7 +83,7 @@ def test_a_sum_that_races_is_found(acme):
 
 
 @pytest.fixture
-def backwards(acme):
+def reversed_updates(acme):
     """Applies the updates last to first, as a device may."""
 
     def plan(problem, hardware, config):
@@ -102,7 +102,7 @@ def backwards(acme):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64, torch.bool])
-def test_any_duplicate_may_win_an_assignment(dtype, backwards, log):
+def test_any_duplicate_may_win_an_assignment(dtype, reversed_updates, log):
     base, source = torch.zeros(3, 8, dtype=dtype)[:, ::2], torch.randn(4, 4).relu().to(dtype)
     index = torch.tensor([1, -2, 1, 0])
     with gems.use("acme", verify=True):
@@ -110,7 +110,7 @@ def test_any_duplicate_may_win_an_assignment(dtype, backwards, log):
     assert torch.equal(base[1], source[0]) and [call.verified for call in log.calls] == [True]
 
 
-def test_the_last_duplicate_must_win_under_the_deterministic_flag(backwards, deterministic, x):
+def test_the_last_duplicate_must_win_under_the_deterministic_flag(reversed_updates, deterministic, x):
     path = saved(lambda: x.index_copy(0, torch.tensor([1, 1, 1, 1]), x))
     torch.set_deterministic_debug_mode("default")
     assert replay(path).exit_code == 1
@@ -129,7 +129,7 @@ AWKWARD = {
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax"])
-def test_another_order_raises_no_false_alarm(reduce, dtype, backwards, log):
+def test_another_order_raises_no_false_alarm(reduce, dtype, reversed_updates, log):
     index = torch.tensor([row for row, values in enumerate(AWKWARD.values()) for _ in values])
     source = torch.tensor([value for values in AWKWARD.values() for value in values]).to(dtype)
     with gems.use("acme", verify=True):

@@ -41,9 +41,7 @@ def test_contexts_keep_their_meaning(context, ops, x, outcomes):
     with context():
         ours, expected = model(ops, x.requires_grad_()), on_stock(model, torch, x)
     assert torch.equal(ours, expected)
-    assert [(t.dtype, t.requires_grad, t.is_inference()) for t in (ours, expected)].count(
-        (expected.dtype, expected.requires_grad, expected.is_inference())
-    ) == 2
+    assert len({(t.dtype, t.requires_grad, t.is_inference()) for t in (ours, expected)}) == 1
     # Only the overrides serve ``@``, and the casts that autocast puts before it.
     product = ["_to_copy"] * (2 * (ours.dtype != x.dtype)) + ["mm"]
     served = ["roll", "index_select", "index_add", *(product if ops is torch else ())]
@@ -73,12 +71,13 @@ def test_meta_and_fake_tensors_reach_no_kernel(ops, x, outcomes):
     with FakeTensorMode() as mode:
         fake = model(ops, mode.from_tensor(x), mode.from_tensor(INDEX))
     assert (meta.shape, meta.is_meta, fake.shape, fake.fake_mode) == ((4, 4), True, (4, 4), mode)
-    assert "served" not in dict(outcomes()).values()
+    assert "served" not in {outcome for _, outcome in outcomes()}
 
 
-def test_a_graph_traced_on_real_tensors_computes_anew(ops, x):
+def test_a_graph_traced_on_real_tensors_computes_anew(ops, x, outcomes):
     graph = make_fx(lambda x: model(ops, x))(x)
     assert torch.equal(graph(x + 1), on_stock(model, torch, x + 1))
+    assert outcomes().count(("roll", "served")) == 2  # While tracing, and in the graph.
 
 
 class Tagged(torch.Tensor):
@@ -92,9 +91,11 @@ def test_plain_subclasses_are_served_and_keep_their_type(wrap, ops, x, outcomes)
     assert {outcome for _, outcome in outcomes()} == {"served"}
 
 
-def test_wrapper_subclasses_keep_their_dispatch(ops, x):
+def test_wrapper_subclasses_keep_their_dispatch(ops, x, outcomes):
     ours = model(ops, TwoTensor(x, x + 1))
     assert torch.equal(ours.b, on_stock(model, torch, x + 1))
+    # Only the overrides see the calls on the inner tensors.
+    assert {outcome for _, outcome in outcomes()} == {"served" if ops is torch else "cannot"}
 
 
 def test_lazy_conjugates_and_sparse_tensors_keep_their_values(ops, x):
