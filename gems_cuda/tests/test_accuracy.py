@@ -10,7 +10,6 @@ import gems_core as gems
 from gems_core.conformance.suites.accuracy import hazards
 from gems_core.plugin import Sort
 
-on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
@@ -40,7 +39,7 @@ def serving(device, **settings):
 
 
 def run(kernel, device, function, x, *args, runs=1, **config):
-    """The distinct results of so many runs of `kernel`, each of which the judge accepts."""
+    """The distinct results of so many runs of `kernel`. A single run is also verified against stock."""
     args, results = [arg.to(device) if isinstance(arg, T) else arg for arg in args], {}
     with serving(device, verify=runs == 1), gems.record() as log:
         prepared = gems.prepare(function, x.to(device), *args, config={"kernel": kernel, **config})
@@ -48,6 +47,7 @@ def run(kernel, device, function, x, *args, runs=1, **config):
             result = prepared(x.to(device, copy=True), *args).cpu()
             results[result.view(torch.uint8).numpy().tobytes()] = result
     assert [call.kernel for call in log.calls] == [kernel] * runs
+    assert runs > 1 or log.calls[0].verified
     return list(results.values())
 
 
@@ -73,7 +73,6 @@ def takes(kernel, how, dtype):
     return only.get(kernel, usual)
 
 
-@on_both
 @pytest.mark.parametrize(
     ("path", "how", "dtype"),
     [
@@ -94,19 +93,17 @@ def test_subnormals_overflows_and_long_runs(path, how, dtype, device, request):
     args = 1, index[None, :, None].expand_as(source), source, how
     exact = own.double().scatter_reduce(1, args[1].contiguous(), source.double(), how)
     (result,) = run(kernel, device, T.scatter_reduce_, own, *args, **config)
-    # The judge excuses what stock could do too. Stock's float32 atomics flush the second target's terms.
+    # Verification excuses what stock could do too. Stock's float32 atomics flush the second target's terms.
     held = [1, 2, 3] if how == "prod" else [1, 2] if dtype == bf16 or "atomic" not in kernel else [2]
     torch.testing.assert_close(result[:, held], exact[:, held].to(dtype), rtol=2**-6, atol=0)
 
 
-@on_both
 def test_a_zero_stays_zero_under_factors_that_overflow(device):
     args = 0, torch.zeros(64).long(), torch.full((64, 16), 1e10), "prod"
     (result,) = run("cuda.scatter_segments", device, T.index_reduce_, torch.zeros(1, 16), *args)
     assert result.tolist() == [[0.0] * 16]
 
 
-@on_both
 @pytest.mark.parametrize("how", ["amax", "amin"])
 @pytest.mark.parametrize("kernel", ["atomic", "lines", "slabs", "segments"])
 def test_extremes_keep_subnormals_and_always_pick_the_same_zero(kernel, how, device):

@@ -87,7 +87,9 @@ def test_each_kernel_compiles_with_64_bit_offsets(monkeypatch):
     ],
 )
 def test_a_kernel_that_may_start_early_waits_before_it_touches_memory(name, chained):
-    for binary in compile_all(chosen_plans(explain(name)), SM_90, DRIVER):
+    binaries = compile_all(chosen_plans(explain(name)), SM_90, DRIVER)
+    assert binaries
+    for binary in binaries:
         first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red)\.global", binary.asm["ptx"])[0]
         assert binary.metadata.launch_pdl == (first == "griddepcontrol.wait") == chained
 

@@ -10,10 +10,7 @@ import torch
 import gems_core as gems
 from gems_cuda import stock
 
-pytestmark = [
-    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
-    pytest.mark.filterwarnings("ignore:index_reduce"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
 T = torch.Tensor
 KERNELS = ["cuda.scatter_lines", "cuda.scatter_slabs"]

@@ -112,7 +112,6 @@ def test_on_the_gpu(name, dtype):
     check(name, dtype, "cuda", 16 * torch.cuda.get_device_properties(0).multi_processor_count + 1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_equal_values_keep_their_mean_when_their_parts_are_joined(device):
     values = torch.tensor([0.9453125, -0.734375, 1000.1], device=device)
     with gems.use("cuda", ops="var_mean", routing="always", simulate=device == "cpu"), gems.record() as log:

@@ -8,8 +8,6 @@ from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_cuda.driver import DRIVER
 
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
 
 def served(function, x, profile="one-sm"):
     """The results, and the kernels that gave them."""
@@ -37,7 +35,6 @@ def integers(low, high, *shape, dtype=torch.float32):
         ((19, 1028), 0, torch.float32, "one-sm"),
     ],
 )
-@on_each_device
 def test_scans(device, shape, dim, dtype, profile):
     x = integers(0, 4, *shape, dtype=dtype).to(device)
     result, kernels = served(lambda x: x.cumsum(dim), x, profile)
@@ -56,7 +53,6 @@ def test_scans(device, shape, dim, dtype, profile):
         (integers(-(2**31), 2**31, 4100, dtype=torch.int32), "cuda.sort_radix"),
     ],
 )
-@on_each_device
 def test_sorts(device, x, kernel):
     x, descending = x.to(device), x.dim() == 2
     results, kernels = served(lambda x: x.sort(stable=True, descending=descending), x)
@@ -83,7 +79,6 @@ def stocks_picks(row, k, ordered):
     ("length", "k", "ordered"),
     [(20, 6, True), (100, 19, True), (100, 7, False), (1100, 50, True), (1201, 3, True)],
 )
-@on_each_device
 def test_topk_has_stocks_ties(device, length, k, ordered):
     x = integers(0, length // 4, 3, length).to(device)
     (values, indices), kernels = served(lambda x: x.topk(k, sorted=ordered), x)

@@ -178,7 +178,7 @@ def test_another_vendors_cuda_device_is_refused(machine, name, seen_by):
 
 
 def test_torch_xmlir_outweighs_every_sign_of_nvidia(machine, monkeypatch):
-    machine(H100, library=Nvml([H100]))
+    machine(H100)
     monkeypatch.setitem(sys.modules, "torch_xmlir", SimpleNamespace())
     assert "torch_xmlir" in hardware.probe().reason
 
@@ -207,40 +207,38 @@ def test_later_and_nightly_tritons_pass(machine, triton):
     assert hardware.probe() is None
 
 
-def test_the_constants_come_from_the_device_asked_for(machine, monkeypatch):
-    machine(H100, A100, triton=("triton", "3.6.0"))
-    card = SimpleNamespace(
-        name=A100[0],
-        major=8,
-        minor=0,
+def hardware_of(monkeypatch, card, index=0):
+    """The `Hardware` of `card`, with an A100's sizes. No device at another index answers."""
+    name, (major, minor) = card
+    properties = SimpleNamespace(
+        name=name,
+        major=major,
+        minor=minor,
         multi_processor_count=108,
         max_threads_per_multi_processor=2048,
         shared_memory_per_block_optin=166912,
         L2_cache_size=40 * 2**20,
     )
-    monkeypatch.setattr(torch.cuda, "get_device_properties", {1: card}.get)
-    found = hardware.of_device.__wrapped__(1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {index: properties}.get)
+    return hardware.of_device.__wrapped__(index)
+
+
+def test_the_constants_come_from_the_device_asked_for(machine, monkeypatch):
+    machine(H100, A100, triton=("triton", "3.6.0"))
+    found = hardware_of(monkeypatch, A100, index=1)
     assert (found.name, found.arch, found.triton_version) == (A100[0], "80", (3, 6))
     assert (found.compute_units, found.local_memory_bytes, found.cache_bytes) == (108, 166912, 40 * 2**20)
     assert "launch_pdl" in hardware.PROFILES["h100"].options - found.options
 
 
-def h100_as_found(monkeypatch):
-    sizes = {"multi_processor_count": 132, "shared_memory_per_block_optin": 232448, "L2_cache_size": 2**20}
-    sizes["max_threads_per_multi_processor"] = 2048
-    card = SimpleNamespace(name=H100[0], major=9, minor=0, **sizes)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-    return hardware.of_device.__wrapped__(0)
-
-
 @pytest.mark.parametrize(("driver", "offered"), [(12020, False), (12030, True), (13000, True)])
 def test_dependent_launches_need_a_driver_whose_graphs_can_hold_them(machine, monkeypatch, driver, offered):
     machine(H100, driver=driver)
-    assert ("launch_pdl" in h100_as_found(monkeypatch).options) == offered
+    assert ("launch_pdl" in hardware_of(monkeypatch, H100).options) == offered
 
 
 @pytest.mark.parametrize(("override", "allowed"), [("", True), ("1", True), ("0", False)])
 def test_nvidias_own_variable_forbids_tf32(machine, monkeypatch, override, allowed):
     machine(H100, driver=13000)
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
-    assert h100_as_found(monkeypatch).dot_tf32 == allowed
+    assert hardware_of(monkeypatch, H100).dot_tf32 == allowed

@@ -8,8 +8,6 @@ from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_core.operators.selection import compacting
 
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
 backward = torch.ops.aten.embedding_dense_backward
 
 
@@ -24,7 +22,6 @@ def uniform(device, *shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-@on_each_device
 @pytest.mark.parametrize("rate", [0.02, 0.5, 1])
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t(), lambda x: x.flatten()[3:]])
 def test_segments_of_several_tiles(device, rate, view, monkeypatch):
@@ -36,7 +33,6 @@ def test_segments_of_several_tiles(device, rate, view, monkeypatch):
     assert torch.equal(served(device, kernels, torch.nonzero, floats), floats.nonzero())
 
 
-@on_each_device
 @pytest.mark.parametrize(
     ("rows", "columns", "dtype"),
     [(2, 136, torch.bfloat16), (32, 8, torch.float32), (5, 21, torch.float16), (1, 1, torch.float32)],
