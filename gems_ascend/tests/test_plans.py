@@ -34,12 +34,14 @@ def gather_call(rows=64, columns=5000):
     return torch.gather, torch.empty(rows, columns), 1, torch.empty(rows, columns, dtype=torch.int64)
 
 
-def matches_stock(function, *args, kernel):
+def matches_stock(function, *args, kernel, config=None):
+    with gems.use("ascend", simulate=True, ops="indexing", exclude="indexing"):
+        expected = function(*args)
+    served = gems.prepare(function, *args, config=config) if config else function
     with gems.record() as log:
-        result = function(*args)
+        result = served(*args)
     assert [call.kernel for call in log.calls] == [kernel]
-    with gems.use("ascend", simulate=True, exclude=[log.calls[0].op]):
-        return torch.equal(result, function(*args))
+    return torch.equal(result, expected)
 
 
 def test_other_backends_get_no_kernels():
@@ -165,12 +167,7 @@ def test_every_kernel_is_right_at_the_ends_of_its_block_range(block):
         "ascend.copy+ascend.scatter_sorted": (torch.index_reduce, values, 0, index, values, "amin"),
     }
     for kernel, (function, *args) in calls.items():
-        with gems.use("ascend", simulate=True, ops=["flip"]):
-            expected = function(*args)
-        with gems.record() as log:
-            result = gems.prepare(function, *args, config={"block": block})(*args)
-        assert [call.kernel for call in log.calls] == [kernel]
-        assert torch.equal(result, expected)
+        assert matches_stock(function, *args, kernel=kernel, config={"block": block}), kernel
 
 
 @pytest.mark.parametrize(("targets", "key"), [(2**24, torch.float32), (2**24 + 1, torch.int64)])
@@ -180,7 +177,10 @@ def test_keys_are_floats_only_while_those_are_exact(targets, key):
     out[-2:] = 1
     (sort,) = (step for step in chosen(torch.Tensor.index_add_, *args).plan.steps if isinstance(step, Sort))
     assert sort.keys.dtype == key
-    assert torch.Tensor.index_add_(*args)[-2:].tolist() == [4, 7]
+    with gems.record() as log:
+        torch.Tensor.index_add_(*args)
+    assert [call.kernel for call in log.calls] == ["ascend.scatter_sorted"]
+    assert out[-2:].tolist() == [4, 7]
 
 
 BAD = torch.tensor([-1, 1, 3, 2**32 + 1, -(2**40)])

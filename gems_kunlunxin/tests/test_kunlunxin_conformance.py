@@ -1,4 +1,4 @@
-"""The conformance kit on the simulated P800, where only float64 arithmetic may be declined."""
+"""The conformance kit on the simulated P800, which may decline only float64 and compaction by a mask."""
 
 from gems_core.backends.discovery import plugins
 from gems_core.conformance import FORMULA_FAMILIES, conformance_test

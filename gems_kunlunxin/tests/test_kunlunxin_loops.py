@@ -35,18 +35,9 @@ def check(function, *args, **tolerances):
     return explanation.candidates[-1].plan.steps
 
 
-def batch_norm(x, training):
-    weight, running = values(x.shape[1]), values(x.shape[1]).abs()
-    return (
-        torch.native_batch_norm,
-        x,
-        weight,
-        weight,
-        *[None if training else running] * 2,
-        training,
-        0.1,
-        1.0,
-    )
+def batch_norm(x):
+    weight = values(x.shape[1])
+    return torch.native_batch_norm, x, weight, weight, None, None, True, 0.1, 1.0
 
 
 PATHS = {
@@ -63,10 +54,10 @@ PATHS = {
     "reduce_long reduce_short": [(torch.sum, values(9000)), (torch.amax, values(3, 2, 200), (0, 2))],
     "reduce_long reduce_short map_rows": [(torch.log_softmax, values(2, 9000), 1)],
     "reduce_short": [(torch.max, values(600, 5, dtype=BF16), 1), (torch.var, values(70, 100), 1)],
-    "reduce_short reduce_short map_elements": [batch_norm(values(30, 3, 7), training=True)],
+    "reduce_short reduce_short map_elements": [batch_norm(values(30, 3, 7))],
     "reduce_across": [(torch.min, values(2, 5, 70), 1)],
     "reduce_across reduce_across": [(torch.sum, values(130, 70, dtype=BF16), 0)],
-    "reduce_across reduce_across map_rows": [batch_norm(values(9, 70), training=True)],
+    "reduce_across reduce_across map_rows": [batch_norm(values(9, 70))],
 }
 
 

@@ -193,8 +193,9 @@ def test_a_sum_in_parts_keeps_the_sign_of_zero(reduce, dtype, include_self):
     args = (own, 0, torch.arange(64) % 2, source, reduce)
     expected = torch.scatter_reduce(*args, include_self=include_self)
     assert check(torch.scatter_reduce, *args, include_self=include_self) == IN_PARTS
-    with simulated():
+    with simulated(), gems.record() as log:
         actual = torch.scatter_reduce(*args, include_self=include_self)
+    assert log.calls[0].kernel.endswith("kunlunxin.scatter_elements")
     assert torch.equal(actual.signbit(), expected.signbit())
 
 
@@ -208,13 +209,15 @@ def test_bfloat16_sums_round_to_nearest_even_once():
     assert torch.equal(actual, expected)
 
 
-@pytest.mark.parametrize("columns", [2, 70], ids=["elements", "rows"])
-def test_unchecked_a_bad_index_reads_index_zero_and_updates_nothing(columns):
+@pytest.mark.parametrize(("columns", "walk"), [(2, "elements"), (70, "rows")])
+def test_unchecked_a_bad_index_reads_index_zero_and_updates_nothing(columns, walk):
     x, index = values(3, columns), torch.tensor([2, 3, -1, 2**32 + 1])
     source = values(4, columns)
     expected = x[[2, 0, 0, 0]], x.index_add(0, index[:1], source[:1])
-    with gems.use("kunlunxin", simulate=True, fallback="error", check_indices=False):
+    with gems.use("kunlunxin", simulate=True, fallback="error", check_indices=False), gems.record() as log:
         actual = x.index_select(0, index), x.index_add(0, index, source)
+    last_kernels = [call.kernel.split("+")[-1] for call in log.calls]
+    assert last_kernels == [f"kunlunxin.gather_{walk}", f"kunlunxin.scatter_{walk}"]
     torch.testing.assert_close(actual, expected)
 
 

@@ -49,7 +49,7 @@ FORK = fork("arch", *P800.options)
 def python(tmp_path):
     """Runs a script with `files` importable. If `hooked`, torch_xmlir loads as the vendor's hook has it."""
 
-    def run(script, files, hooked=True, **variables):
+    def run(script, files, hooked=True):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(textwrap.dedent(text))
@@ -57,7 +57,7 @@ def python(tmp_path):
         path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
         done = subprocess.run(
             [sys.executable, "-c", "import torch_xmlir\n" * hooked + textwrap.dedent(script)],
-            env={**inherited, "PYTHONPATH": path, "GEMS_GATE": "0", **variables},
+            env={**inherited, "PYTHONPATH": path, "GEMS_GATE": "0"},
             capture_output=True,
             text=True,
         )

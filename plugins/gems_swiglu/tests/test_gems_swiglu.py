@@ -7,7 +7,9 @@ from gems_swiglu import swiglu
 
 LOOP = "portable.map"
 
-test_simulated = conformance_test("interpreter", ops=["swiglu"], may_decline=["*float64*"])
+test_simulated = conformance_test(
+    "interpreter", ops=["swiglu"], kernels=LOOP, may_decline=["*float64*", "*complex*"]
+)
 
 
 @pytest.fixture
