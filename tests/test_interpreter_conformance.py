@@ -1,4 +1,4 @@
-"""The portable kernels take the conformance kit, once for each way in which they can scatter."""
+"""The portable kernels take the conformance kit, and its scatters again on chips with fewer atomics."""
 
 from gems_core.conformance import FORMULA_FAMILIES, conformance_test
 from gems_core.plugin.operators import FAMILIES

@@ -11,7 +11,7 @@ from gems_core.planning.recording import CallRecord
 from gems_core.startup.summary import as_table, summarise
 
 WORKERS = """
-import atexit, multiprocessing, os, signal, subprocess, sys, time, torch
+import atexit, multiprocessing, sys, time, torch
 
 class Job:
     shift = 1

@@ -4,6 +4,12 @@ from pathlib import Path
 import pytest
 
 from gems_core.backends.discovery import plugins
+from gems_core.conformance.subject import Subject
+
+
+@pytest.fixture(scope="module")
+def subject():
+    return Subject.find("interpreter")
 
 
 @pytest.fixture(scope="session")

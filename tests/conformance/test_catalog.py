@@ -12,7 +12,6 @@ from gems_core.conformance.catalog import Selection, select
 from gems_core.conformance.checks import describe, leaves
 from gems_core.conformance.judge import OUT_OF_RANGE
 from gems_core.conformance.observe import observe, operators_reached
-from gems_core.conformance.subject import Subject
 from gems_core.operators.registry import built_in
 
 INDEXING = {operator.name for operator in built_in() if operator.family == "indexing"}
@@ -32,11 +31,6 @@ INVALID = {
 
 
 @pytest.fixture(scope="module")
-def subject():
-    return Subject.find("interpreter")
-
-
-@pytest.fixture(scope="module")
 def checks(subject):
     return select(subject, Selection(ops=("indexing",)))
 
@@ -51,15 +45,15 @@ def test_layouts_are_swept_once_for_each_problem_and_dtypes_for_each_operator(ch
 
 
 def test_an_operator_gets_the_suites_that_its_calls_need(checks):
-    def takers(family):
+    def ops_with(family):
         return {check.op for check in checks if f"/{family}/" in check.id}
 
     updates = {"index_add", "index_put", "index_reduce", "scatter", "scatter_add", "scatter_reduce"}
-    assert takers("contention") == takers("accuracy") == updates
-    assert takers("deterministic") == takers("repeatability") == updates | {"index_copy"}
-    assert takers("bounds") == updates | {"index_copy", "index_fill", "gather", "index", "index_select"}
-    assert takers("gradient") == INDEXING - {"any", "all"}
-    assert takers("template") == takers("opinfo") == INDEXING
+    assert ops_with("contention") == ops_with("accuracy") == updates
+    assert ops_with("deterministic") == ops_with("repeatability") == updates | {"index_copy"}
+    assert ops_with("bounds") == updates | {"index_copy", "index_fill", "gather", "index", "index_select"}
+    assert ops_with("gradient") == INDEXING - {"any", "all"}
+    assert ops_with("template") == ops_with("opinfo") == INDEXING
 
 
 def test_the_formulas_share_their_sweeps_and_each_family_has_a_turn(subject):
@@ -79,8 +73,8 @@ def test_opinfo_is_found_under_another_name_and_its_samples_reach_the_operator(o
 
 
 def test_a_gradient_check_serves_the_backward_operator(subject):
-    for check in select(subject, Selection(("gelu",), ("*/gradient/*",))):
-        assert "gelu_backward" in check.build().also
+    checks = select(subject, Selection(("gelu",), ("*/gradient/*",)))
+    assert checks and all("gelu_backward" in check.build().also for check in checks)
 
 
 def test_no_case_is_lost_to_a_misspelt_operator():
@@ -166,5 +160,5 @@ def test_the_fuzzer_draws_sums_that_are_hard_to_get_right(subject):
 
 def test_on_a_device_the_numerical_suites_reach_the_size_that_routing_asks_for(subject):
     device = replace(subject, device="cpu:0", stock_wins_below={"index_add": 2**23 + 100})
-    for check in select(device, Selection(ops=("index_add",), only=("index_add/accuracy/sum-bfloat16-*",))):
-        assert check.build().args[3].numel() >= 2**23 + 100
+    checks = select(device, Selection(ops=("index_add",), only=("index_add/accuracy/sum-bfloat16-*",)))
+    assert checks and all(check.build().args[3].numel() >= 2**23 + 100 for check in checks)

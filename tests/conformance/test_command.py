@@ -18,6 +18,11 @@ def gems_check(options):
     return CliRunner().invoke(app, ["check", *shlex.split(options), "--jobs", "0"], catch_exceptions=False)
 
 
+def report_text(profile="sound"):
+    """The JSON report of one check."""
+    return gems_check(f"{FAULTY} {profile} --only roll/dtype/int32 --json").stdout
+
+
 def test_a_sound_backend_exits_with_zero_and_shows_its_kernels():
     run = gems_check("--backend interpreter --ops ' Roll, flip' --only '*/DTYPE/int8'")
     assert run.exit_code == 0
@@ -55,7 +60,7 @@ def test_reports_are_written_and_make_a_support_table(tmp_path):
 
 
 def test_a_report_that_names_no_families_still_makes_a_table(tmp_path):
-    report = json.loads(gems_check(f"{FAULTY} sound --only roll/dtype/int32 --json").stdout)
+    report = json.loads(report_text())
     del report["operators"]["roll"]["family"]
     report["operators"]["uninstalled"] = report["operators"]["roll"]
     (tmp_path / "report.json").write_text(json.dumps(report))
@@ -65,7 +70,7 @@ def test_a_report_that_names_no_families_still_makes_a_table(tmp_path):
 
 
 def test_a_report_may_be_saved_with_a_byte_order_mark_but_not_damaged(tmp_path):
-    path, text = tmp_path / "report.json", gems_check(f"{FAULTY} sound --only roll/dtype/int32 --json").stdout
+    path, text = tmp_path / "report.json", report_text()
     for encoding in ("utf-8-sig", "utf-16"):
         path.write_text(text, encoding)
         assert support_table([path]).endswith("| indexing | 1 of 1 |\n")
@@ -75,7 +80,7 @@ def test_a_report_may_be_saved_with_a_byte_order_mark_but_not_damaged(tmp_path):
 
 
 def test_a_plugins_words_stay_text_in_markdown():
-    report = json.loads(gems_check(f"{FAULTY} no_words --only roll/dtype/int32 --json").stdout)
+    report = json.loads(report_text("no_words"))
     report["operators"]["roll"]["reasons"] = {"declined": {"a | b\n<i>": 1}}
     assert r"| roll | declined | 1 | a \| b \<i\> |" in markdown(report)
     report["operators"]["roll"]["reasons"] = {"declined": {"__lshift__ of ~~x_y~~": 1}}
@@ -83,7 +88,7 @@ def test_a_plugins_words_stay_text_in_markdown():
 
 
 def test_unprintable_text_in_a_report_is_shown_as_escapes(tmp_path):
-    report = json.loads(gems_check(f"{FAULTY} sound --only roll/dtype/int32 --json").stdout)
+    report = json.loads(report_text())
     report["backend"] = odd = "a\x1b\ud800"
     report["failures"] = [{"id": odd, "reason": odd, "rerun": odd}]
     (tmp_path / "report.json").write_text(json.dumps(report))

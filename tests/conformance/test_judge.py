@@ -11,14 +11,8 @@ from gems_core.conformance.checks import Check, CheckCall
 from gems_core.conformance.judge import judge
 from gems_core.conformance.observe import copy_operands
 from gems_core.conformance.runner import run_here
-from gems_core.conformance.subject import Subject
 from gems_core.dispatch import router
 from gems_core.dispatch.session import active
-
-
-@pytest.fixture
-def subject():
-    return Subject.find("interpreter")
 
 
 def verdict(subject, spoil, *, runs=1, served_by="kernel", **traits):

@@ -95,6 +95,7 @@ def test_every_gradient_that_is_a_fifth_too_large_fails(name):
     spoilt = {key: 1.2 * found[key] for key in gradients}
     faults = list(outcomes.faults(found | spoilt, build(name), build(name)))
     weights = {key.split()[-1] for key in gradients}
+    assert weights
     missed = [weight for weight in weights if not any(f"gradient of {weight}," in fault for fault in faults)]
     # These are zero, since a softmax ignores what is added to a whole row.
     assert all(weight.endswith(("key.bias", "k_proj.bias")) for weight in missed), missed

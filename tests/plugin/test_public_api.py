@@ -57,7 +57,7 @@ def members(kind):
             yield name + ("" if isinstance(member, property) else parameters(member))
 
 
-def described(name, value):
+def snapshot_lines(name, value):
     if inspect.isclass(value) and value.__module__.startswith("gems_core"):
         yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
         yield from (f"{name}.{member}" for member in members(value))
@@ -69,7 +69,7 @@ def public_api():
     yield f"plugin API {API_VERSION}"
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
-            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+            yield from snapshot_lines(f"{module.__name__}.{name}", getattr(module, name))
     yield from (f"hook {member}" for member in members(Hooks))
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         yield f"gems {name}"
