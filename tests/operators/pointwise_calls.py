@@ -14,10 +14,6 @@ from gems_core.planning.calls import Call, map_tensors, tensors_of
 from gems_core.plugin import Map
 from gems_core.plugin.pointwise_operators import Pointwise
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.gpu),
-]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS)
 OVERLOADS = [

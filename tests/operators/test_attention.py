@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import gems_core as gems
-from gems_core.backends import discovery, interpreter
 from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
+
+from .backends import DEVICES, chip_without_dot, cuda_kernels
 
 aten = torch.ops.aten
 FLASH, EFFICIENT, CUDNN = (
@@ -70,12 +72,7 @@ class Example:
         return [call.kernel for call in log.calls]
 
 
-def cuda_kernels(device):
-    pytest.importorskip("gems_cuda")
-    settings = {"simulate": True} if device == "cpu" else {"routing": "always"}
-    return lambda: gems.use("cuda", ops="attention", **settings)
-
-
+serving = partial(cuda_kernels, profile=None, ops="attention")
 CAUSAL, MASKED = Example(133, 133, group=2, is_causal=True), Example(37, 136, is_masked=True)
 DECODING = Example(1, 600, group=3, dtype=torch.float16)
 
@@ -93,13 +90,13 @@ DECODING = Example(1, 600, group=3, dtype=torch.float16)
     ],
 )
 def test_either_pass_may_be_stocks(device, backend, example, passes):
-    example.check(device, backend, **dict.fromkeys(passes, cuda_kernels(device)))
+    example.check(device, backend, **dict.fromkeys(passes, partial(serving, device)))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_decoding_splits_the_keys(is_masked, device):
-    example, kernels = dataclasses.replace(DECODING, is_masked=is_masked), cuda_kernels(device)
+    example, kernels = dataclasses.replace(DECODING, is_masked=is_masked), partial(serving, device)
     backend = FLASH
     if is_masked and device == "cuda":
         example, backend = dataclasses.replace(example, group=1), EFFICIENT
@@ -115,20 +112,14 @@ def test_decoding_splits_the_keys(is_masked, device):
 
 @pytest.mark.parametrize("rank", [2, 3])
 def test_a_chip_without_tl_dot_has_attention_too(rank, monkeypatch):
-    plain = dataclasses.replace(interpreter.BACKEND.hardware(0), dot_dtypes=frozenset(), max_tile_rank=rank)
-    monkeypatch.setitem(interpreter.BACKEND.profiles, "plain", plain)
-    discovery.plugins.cache_clear()
-
-    def kernels():
-        return gems.use("interpreter", simulate=True, profile="plain", ops="attention")
-
+    kernels = partial(gems.use, **chip_without_dot(monkeypatch, max_tile_rank=rank), ops="attention")
     ran = Example(4, 19, is_causal=True).check("cpu", FLASH, forward=kernels, backward=kernels)
     assert ran == ["portable.attention", "portable.attention_backward"]
 
 
 def test_stocks_own_dropout_is_left_to_stock():
     x = torch.empty(1, 1, 8, 8, dtype=torch.bfloat16)
-    with cuda_kernels("cpu")():
+    with serving("cpu"):
         explanation = gems.explain(aten._scaled_dot_product_flash_attention, x, x, x, 0.1)
     assert not list(chosen_plans(explanation)) and "dropout" in str(explanation)
 

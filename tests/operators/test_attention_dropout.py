@@ -15,19 +15,20 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_core as gems
 from gems_core._compat import torch_dispatcher, torch_private
-from gems_core.backends import discovery, interpreter
 from gems_core.conformance.compiling import compile_all
 from gems_core.conformance.models.census import Census
 from gems_core.direct.explain import chosen_plans
 from gems_core.dispatch import overrides
 from gems_core.operators.attention.dropout import BACKWARD, FORWARD
 
+from .backends import DEVICES, chip_without_dot
+
 RATE = 0.3
 PAIR = ["attention_with_dropout", "attention_with_dropout_backward"]
 SEED = torch.tensor([5, -7], dtype=torch.int32)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=DEVICES)
 def device(request):
     if request.param == "cpu":
         request.getfixturevalue("fused_on_the_cpu")
@@ -296,15 +297,11 @@ def test_a_programs_own_kernel_stays_in_force(monkeypatch, fused_on_the_cpu):
 @pytest.mark.parametrize("rank", [2, 3, None], ids=["one query at a time", "no tl.dot", "split keys"])
 def test_the_mask_does_not_depend_on_the_tiles(rank, monkeypatch):
     query, key = (heads("cpu", length, 1, batch=1).detach() for length in (11, 19 if rank else 600))
-    if rank:
-        chip = dataclasses.replace(
-            interpreter.BACKEND.hardware(0), dot_dtypes=frozenset(), max_tile_rank=rank
-        )
-        monkeypatch.setitem(interpreter.BACKEND.profiles, "plain", chip)
-        discovery.plugins.cache_clear()
-    backend = {"backend": "interpreter", "profile": "plain"} if rank else {"backend": "cuda"}
+    backend = (
+        chip_without_dot(monkeypatch, max_tile_rank=rank) if rank else {"backend": "cuda", "simulate": True}
+    )
     inputs = query, key, key, None, SEED, RATE, False, None
-    with gems.use(**backend, simulate=True, ops="attention", verify=True), gems.record() as log:
+    with gems.use(**backend, ops="attention", verify=True), gems.record() as log:
         BACKWARD(query, *FORWARD(*inputs), *inputs, False)
     assert served(log) == PAIR and all(call.verified for call in log.calls)
 

@@ -11,7 +11,8 @@ from gems_core.planning.calls import map_tensors
 from gems_core.plugin import Operand
 from gems_core.samples.draw import Draw
 
-from .pointwise_calls import DEVICES, DTYPES, Faults, arguments, layout_fault, serving, value_fault
+from .backends import DEVICES
+from .pointwise_calls import DTYPES, Faults, arguments, layout_fault, serving, value_fault
 
 OVERLOADS = [Overload(each, f) for each in built_in() if each.family == "foreach" for f in each.functions]
 

@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 
 import gems_core as gems
 
+from .backends import DEVICES, cuda_kernels
+
 aten = torch.ops.aten
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -18,13 +19,11 @@ WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def differences(device, cases, is_cast=False):
     """A line for each case that gems does not serve, or not as stock does. A case makes its own operands."""
-    pytest.importorskip("gems_cuda")
-    options = {"simulate": True, "profile": "one-sm"} if device == "cpu" else {"routing": "always"}
     lines = []
     for name, (function, make) in cases.items():
         expected, operands = function(*make()), make()
         try:
-            with gems.use("cuda", ops="layout,creation", **options), gems.record() as log:
+            with cuda_kernels(device, ops="layout,creation"), gems.record() as log:
                 actual = function(*operands)
         except Exception as error:
             lines.append(f"{name}: {error!r:.300}")
@@ -152,7 +151,7 @@ def test_parts_are_cast_straight_to_the_results_dtype(device):
     assert not (found := differences(device, cases)), found
 
 
-def edges(device, dtype):
+def boundary_values(device, dtype):
     if not dtype.is_floating_point:
         near = [
             sign * (2**bits + step)
@@ -191,7 +190,9 @@ def test_a_cast_of_any_value_is_stocks(device):
     if device == "cpu":
         # C leaves a float that no integer holds undefined, so only a GPU can show what it does with one.
         pairs = [(a, b) for a, b in pairs if not (a in FLOATS and b in INTEGERS)][::2]
-    cases = {f"{a} to {b}": (lambda x, b=b: x.to(b), lambda a=a: [edges(device, a)]) for a, b in pairs}
+    cases = {
+        f"{a} to {b}": (lambda x, b=b: x.to(b), lambda a=a: [boundary_values(device, a)]) for a, b in pairs
+    }
     assert not (found := differences(device, cases, is_cast=True)), found
 
 

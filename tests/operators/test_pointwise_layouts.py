@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from .pointwise_calls import DEVICES, DTYPES, OVERLOADS, Faults, layout_fault, options
+from .backends import DEVICES
+from .pointwise_calls import DTYPES, OVERLOADS, Faults, layout_fault, options
 
 NUMBERS = (True, 3, -1, 300, 2.5, 1e6)
 TAKES_NUMBERS = ("add", "sub", "mul", "div", "floor_divide")

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import gems_core as gems
 from gems_core.checking.comparison import beyond
 
-from .pointwise_calls import DEVICES, DTYPES, OVERLOADS, Faults, arguments, options, serving, value_fault
+from .backends import DEVICES
+from .pointwise_calls import DTYPES, OVERLOADS, Faults, arguments, options, serving, value_fault
 
 aten = torch.ops.aten
 # The interpreter is slow, so it takes the first two that an operator has. The kit sweeps the others.
@@ -50,7 +51,7 @@ def special(dtype):
     ).to(dtype)
 
 
-def numbers(overload, parameter, dtype, device):
+def numbers(parameter, dtype, device):
     if parameter.name == "exponent" and dtype.is_floating_point:
         return (2, 3, 0.5, -0.5, -1, -2, 0, 1, 1.7)
     usual = (True,) if dtype == torch.bool else (0.3,) if dtype.is_floating_point else (3,)
@@ -72,9 +73,9 @@ def calls(overload, dtype, device):
         if p.name == "condition":
             choices.append([torch.arange(len(x), device=device) % 3 == 0])
         elif "Tensor" in p.kind:
-            choices.append([mended(overload, p, next(tensors))])
+            choices.append([within_domain(overload, p, next(tensors))])
         else:
-            choices.append(options(p) or numbers(overload, p, dtype, device))
+            choices.append(options(p) or numbers(p, dtype, device))
     if overload.operator.name == "gelu_backward" and dtype.itemsize == 2:
         # The tanh form's far tail cancels to 0 even in stock's float64, which a huge gradient then shows.
         choices[-1] = ["none"]
@@ -83,10 +84,14 @@ def calls(overload, dtype, device):
     return itertools.product(*choices)
 
 
-def mended(overload, parameter, values):
+def within_domain(overload, parameter, values):
     """Without what the operator's own draw leaves out. A GPU's stock is at least consistent about floats."""
-    mend = overload.operator.draw.keywords["examples"].get(parameter.name)
-    return mend(values) if callable(mend) and (values.is_cpu or not values.is_floating_point()) else values
+    restrict = overload.operator.draw.keywords["examples"].get(parameter.name)
+    return (
+        restrict(values)
+        if callable(restrict) and (values.is_cpu or not values.is_floating_point())
+        else values
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,24 +1,19 @@
 """Products are exact on small integers in every layout, through each way that a planner can take."""
 
-import dataclasses
 import random
+from functools import partial
 
 import pytest
 import torch
 
 import gems_core as gems
-from gems_core.backends import discovery, interpreter
 from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
 from gems_core.runtime.offline import variants
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+from .backends import DEVICES, chip_without_dot, cuda_kernels
 
-
-def cuda_kernels(device, profile="one-sm", **settings):
-    pytest.importorskip("gems_cuda")
-    settings |= {"simulate": True, "profile": profile} if device == "cpu" else {"routing": "always"}
-    return gems.use("cuda", ops="matmul", **settings)
+serving = partial(cuda_kernels, ops="matmul")
 
 
 def integers(device, *shape, dtype=torch.bfloat16):
@@ -53,23 +48,23 @@ def test_a_factor_without_whole_vectors_is_copied_in_slices(name, device, monkey
     monkeypatch.setattr(pytest.importorskip("gems_cuda.plans.matmul"), "_SLICE_BYTES", 1)
     a, b = PADDED[name](device)
     addend, function = integers(device, b.size(-1)), torch.addmm if a.dim() == 2 else torch.baddbmm
-    with cuda_kernels(device):
+    with serving(device):
         copies = [step for step in launches(function, addend, a, b) if step.kernel.__name__ == "pad"]
     assert len(copies) > (device == "cpu")
     assert len({step.args["out"].base for step in copies}) == 1 + (name == "both")
-    assert_served_exactly(cuda_kernels(device), function, addend, a, b)
+    assert_served_exactly(serving(device), function, addend, a, b)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_few_tiles_split_their_sums(dtype, device):
     operands = [integers(device, *shape, dtype=dtype) for shape in ((5, 24), (5, 2104), (2104, 24))]
-    with cuda_kernels(device, "h100"):
+    with serving(device, "h100"):
         assert [step.kernel.__name__ for step in launches(torch.addmm, *operands)] == [
             "multiply",
             "add_parts",
         ]
-    assert_served_exactly(cuda_kernels(device, "h100"), torch.addmm, *operands)
+    assert_served_exactly(serving(device, "h100"), torch.addmm, *operands)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -82,44 +77,40 @@ def test_groups_of_rows_may_end_anywhere(seed, device):
     expected = tokens.new_zeros(150, 8)
     for expert, start, end in zip(experts, [0, *ends], ends, strict=False):
         expected[start:end] = tokens[start:end] @ expert
-    with cuda_kernels(device), gems.record() as log:
+    with serving(device), gems.record() as log:
         assert torch.equal(torch._grouped_mm(tokens, experts, offsets), expected)
     assert [call.kernel for call in log.calls] == ["cuda.matmul"]
 
 
 @pytest.mark.parametrize("rank", [2, 3])
-def test_ends_outside_the_axis_are_cut_to_it(rank):
+def test_ends_outside_the_axis_are_clamped_to_it(rank):
     a, b = integers("cpu", 24, 24), integers("cpu", *(3, 24, 24)[-rank:])
-    wild, tame = (torch.tensor(x, dtype=torch.int32) for x in ([-5, 8, 2**31 - 1], [0, 8, 24]))
-    expected = torch._grouped_mm(a, b, tame)
+    outside, clamped = (torch.tensor(x, dtype=torch.int32) for x in ([-5, 8, 2**31 - 1], [0, 8, 24]))
+    expected = torch._grouped_mm(a, b, clamped)
     with gems.use("interpreter", ops="matmul", fallback="error"):
-        assert torch.equal(torch._grouped_mm(a, b, wild), expected)
+        assert torch.equal(torch._grouped_mm(a, b, outside), expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("beta", "bits"), [(1, [-0.0, 3.0]), (2, [-0.0, 6.0]), (0, [0.0, 0.0])])
 def test_an_empty_sum_leaves_the_addend_whatever_alpha_is(beta, bits, device):
     x, empty = torch.tensor([[-0.0, 3.0]], device=device), torch.empty(0, 2, device=device)
-    with cuda_kernels(device), gems.record() as log:
+    with serving(device), gems.record() as log:
         result = torch.addmm(x, empty.T[:1], empty, beta=beta, alpha=float("inf"))
     assert str(result.tolist()) == str([bits]) and [call.outcome for call in log.calls] == ["served"]
 
 
 def test_a_chip_without_tl_dot_multiplies_plainly(monkeypatch):
-    plain = dataclasses.replace(interpreter.BACKEND.hardware(0), dot_dtypes=frozenset())
-    monkeypatch.setitem(interpreter.BACKEND.profiles, "plain", plain)
-    discovery.plugins.cache_clear()
+    kernels = partial(gems.use, **chip_without_dot(monkeypatch), ops="matmul")
     a, b = integers("cpu", 20, 9), integers("cpu", 9, 70)
-    with gems.use("interpreter", simulate=True, profile="plain", ops="matmul"):
+    with kernels():
         assert [step.args["METHOD"] for step in launches(torch.mm, a, b)] == ["plain"]
-    assert_served_exactly(
-        gems.use("interpreter", simulate=True, profile="plain", ops="matmul"), torch.mm, a, b
-    )
+    assert_served_exactly(kernels(), torch.mm, a, b)
 
 
-def test_float32_is_cut_short_only_while_the_program_allows_it():
+def test_tf32_is_used_only_while_the_program_allows_it():
     x, methods = torch.empty(64, 64), []
-    with cuda_kernels("cpu"):
+    with serving("cpu"):
         try:
             for precision in ("none", "tf32", "ieee"):
                 torch.backends.cuda.matmul.fp32_precision = precision
@@ -129,12 +120,12 @@ def test_float32_is_cut_short_only_while_the_program_allows_it():
     assert methods == ["ieee", "tf32", "ieee"]
 
 
-def test_a_thousand_lengths_compile_few_variants():
+def test_lengths_up_to_thousands_compile_few_variants():
     weight, tokens = (
         torch.empty(1024, 1024, dtype=torch.bfloat16),
         torch.empty(8000, 1024, dtype=torch.bfloat16),
     )
-    with cuda_kernels("cpu", "h100"):
+    with serving("cpu", "h100"):
         lengths = sorted({int(1.25**power) + 1 for power in range(40)})
         plans = [each for n in lengths for each in chosen_plans(gems.explain(torch.mm, tokens[:n], weight))]
     assert len(plans) == len(lengths) and len(list(variants(plans))) <= 12
@@ -142,7 +133,7 @@ def test_a_thousand_lengths_compile_few_variants():
 
 def test_aligned_factors_arrive_by_asynchronous_copies():
     x = torch.empty(1000, 1000, dtype=torch.bfloat16)
-    with cuda_kernels("cpu", "h100"):
+    with serving("cpu", "h100"):
         (compiled,) = compile_all(chosen_plans(gems.explain(torch.mm, x.t(), x.t())), ("cuda", 90, 32))
     assert "wgmma" in compiled.asm["ptx"] and "ld.global" not in compiled.asm["ptx"]
 
@@ -169,5 +160,5 @@ def test_the_portable_product_compiles_for_gfx942():
 )
 def test_the_fastest_routing_takes_only_large_ragged_halves_from_cublas(sizes, dtype, is_served):
     a, b = torch.empty(sizes[:2], dtype=dtype), torch.empty(sizes[1:], dtype=dtype)
-    with cuda_kernels("cpu", "h100", routing="fastest"):
+    with serving("cpu", "h100", routing="fastest"):
         assert bool(launches(torch.mm, a, b)) == is_served

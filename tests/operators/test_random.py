@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from gems_core.expression import philox
 from gems_core.expression.nodes import constant, walk
 from gems_core.planning import generators
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+from .backends import DEVICES, cuda_kernels
+
 SIMULATED_THREADS = 2048
 # The counter's low word overflows after the first block.
 SEED, OFFSET = 0xFEDCBA9876543210, 4 * (2**32 - 1)
@@ -29,11 +31,7 @@ DRAWS = {
     "dropout": lambda x: torch.native_dropout(x, 0.1, True),
 }
 
-
-def serving(device, **options):
-    pytest.importorskip("gems_cuda")
-    options |= {"simulate": True, "profile": "one-sm"} if device == "cpu" else {"routing": "always"}
-    return gems.use("cuda", ops="random", **options)
+serving = partial(cuda_kernels, ops="random")
 
 
 def outcomes(log):

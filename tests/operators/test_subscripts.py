@@ -13,6 +13,7 @@ from gems_core.samples.draw import Draw
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BACKEND = {"backend": "cuda" if DEVICE == "cuda" else "interpreter", "routing": "always"}
 DTYPES = (torch.float32, torch.bfloat16, torch.int8, torch.bool, torch.int64, torch.complex128)
+SEEDS = range(60)
 aten = torch.ops.aten
 
 
@@ -57,17 +58,17 @@ def assert_same(actual, expected, seed):
     assert not actual.numel() or all(size == 1 or ours == stocks for size, ours, stocks in steps), seed
 
 
-def test_index_gives_stocks_values_and_strides(seeds=range(60)):
-    for seed in seeds:
+def test_index_gives_stocks_values_and_strides():
+    for seed in SEEDS:
         _, x, indices = drawn(seed)
         with gems.use(**BACKEND, ops=["index"], fallback="error"):
             actual = aten.index(x, indices)
         assert_same(actual, aten.index(x, indices), seed)
 
 
-def test_index_put_gives_stocks_values_and_strides(seeds=range(60)):
+def test_index_put_gives_stocks_values_and_strides():
     reasons = []
-    for seed in seeds:
+    for seed in SEEDS:
         d, x, indices = drawn(seed)
         shape, accumulate = aten.index(x, indices).shape, d.chance()
         values = d.integers(0, 3, d.plan.choice((shape, shape, shape[-1:], ()))).to(d.dtype)
@@ -80,7 +81,7 @@ def test_index_put_gives_stocks_values_and_strides(seeds=range(60)):
         assert_same(actual, expected, seed)
         reasons += [call.reason for call in log.calls]
     assert set(reasons) <= {None, "the indexed axes have gaps between them"}
-    assert reasons.count(None) > 0.8 * len(seeds)
+    assert reasons.count(None) > 0.8 * len(SEEDS)
 
 
 @pytest.mark.parametrize("bad", [(0, 3), (1, -5), (1, 2**32)])

@@ -12,7 +12,7 @@ import gems_core as gems
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-class Bench:
+class Tester:
     """Collects each program's fault, so that one run reports them all."""
 
     def __init__(self, device):
@@ -82,5 +82,5 @@ def _outcome(program):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def bench(request):
-    return Bench(request.param)
+def tester(request):
+    return Tester(request.param)

@@ -13,32 +13,32 @@ from gems_core.checking.judge import Judge
 aten = torch.ops.aten
 
 
-def test_each_dtype_of_input_and_result(bench):
-    x = (bench.noise(5, 70) * 3).round()
+def test_each_dtype_of_input_and_result(tester):
+    x = (tester.noise(5, 70) * 3).round()
     dtypes = (torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float64)
     for source in dtypes:
         y = x.abs().to(source)
         for result in (None, torch.bool, torch.int8, torch.float32):
-            bench.agrees(f"sum {source} {result}", partial(y.sum, 1, dtype=result), "sum")
-        bench.agrees(f"prod {source}", partial(y[:, :3].prod, 1), "prod")
-        bench.agrees(f"mean {source}", partial(y.mean, 0, dtype=torch.float32), "mean")
-        bench.agrees(f"logsumexp {source}", partial(y.logsumexp, 1), "logsumexp")
-    bench.agrees("out= gives the dtype", lambda: torch.sum(x.half(), 1, out=x.new_empty(5)), "sum")
-    bench.agrees(
+            tester.agrees(f"sum {source} {result}", partial(y.sum, 1, dtype=result), "sum")
+        tester.agrees(f"prod {source}", partial(y[:, :3].prod, 1), "prod")
+        tester.agrees(f"mean {source}", partial(y.mean, 0, dtype=torch.float32), "mean")
+        tester.agrees(f"logsumexp {source}", partial(y.logsumexp, 1), "logsumexp")
+    tester.agrees("out= gives the dtype", lambda: torch.sum(x.half(), 1, out=x.new_empty(5)), "sum")
+    tester.agrees(
         "wider norm", partial(vector_norm, x.half() * 200, dtype=torch.float32), "linalg_vector_norm"
     )
-    assert not bench.faults, "\n".join(bench.faults)
+    assert not tester.faults, "\n".join(tester.faults)
 
 
-def test_narrow_integers_are_summed_in_64_bits_where_32_could_overflow(bench):
-    x = torch.full((1,), -(2**15), dtype=torch.int16, device=bench.device)
+def test_narrow_integers_are_summed_in_64_bits_where_32_could_overflow(tester):
+    x = torch.full((1,), -(2**15), dtype=torch.int16, device=tester.device)
     for length in (2**15 - 1, 2**16 + 1):
-        bench.agrees(length, x.expand(length).sum, "sum")
-    assert not bench.faults, "\n".join(bench.faults)
+        tester.agrees(length, x.expand(length).sum, "sum")
+    assert not tester.faults, "\n".join(tester.faults)
 
 
-def test_scalars_empty_rows_and_empty_lists_of_dims(bench):
-    scalar, empty, x = bench.noise(), bench.noise(3, 0, 2), bench.noise(3, 4)
+def test_scalars_empty_rows_and_empty_lists_of_dims(tester):
+    scalar, empty, x = tester.noise(), tester.noise(3, 0, 2), tester.noise(3, 4)
     programs = {
         "sum": lambda: (scalar.sum(-1, True), empty.sum(1), empty.sum(0), x.sum([], True)),
         "prod": lambda: (scalar.prod(0), empty.prod(1), empty.prod()),
@@ -54,12 +54,12 @@ def test_scalars_empty_rows_and_empty_lists_of_dims(bench):
         "nansum": lambda: (x.log().nansum(1), empty.nansum()),
     }
     for op, program in programs.items():
-        bench.agrees(op, program, op)
-    assert not bench.faults, "\n".join(bench.faults)
+        tester.agrees(op, program, op)
+    assert not tester.faults, "\n".join(tester.faults)
 
 
-def test_what_stock_rejects_or_warns_of_reaches_it(bench):
-    x, empty = bench.noise(3, 4), bench.noise(3, 0)
+def test_what_stock_rejects_or_warns_of_reaches_it(tester):
+    x, empty = tester.noise(3, 4), tester.noise(3, 0)
     programs = [
         ("sum", lambda: x.sum((1, -1))),
         ("sum", lambda: torch.sum(x, 0, dtype=torch.float64, out=x.new_empty(4))),
@@ -77,37 +77,37 @@ def test_what_stock_rejects_or_warns_of_reaches_it(bench):
         ("_log_softmax", lambda: x.long().log_softmax(1)),
     ]
     for number, (op, program) in enumerate(programs):
-        bench.leaves_to_stock(f"{op} {number}", program, op)
-    assert not bench.faults, "\n".join(bench.faults)
+        tester.leaves_to_stock(f"{op} {number}", program, op)
+    assert not tester.faults, "\n".join(tester.faults)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_equal_values_have_exactly_their_mean_and_no_variance(bench, dtype):
+def test_equal_values_have_exactly_their_mean_and_no_variance(tester, dtype):
     info = torch.finfo(dtype)
     sizes = (info.tiny * 100, 1000, info.max**0.5, info.max**0.7, info.max / 8)
-    values = torch.cat([bench.noise(4, 1, dtype=dtype) * size for size in sizes])
+    values = torch.cat([tester.noise(4, 1, dtype=dtype) * size for size in sizes])
     values[-1] = info.min
     for length in (7, 197, 5003):
         x = values.repeat(1, length)
         columns = x.t().contiguous()
-        with bench.serving() as log:
+        with tester.serving() as log:
             results = torch.var_mean(x, 1), torch.var_mean(columns, 0)
         assert [call.outcome for call in log.calls] == ["served"] * 2
         for variance, mean in results:
             assert torch.equal(mean, x[:, 0]) and not variance.any(), length
 
 
-def test_huge_unequal_values_have_their_mean_and_a_variance_that_may_overflow(bench):
-    x = (bench.noise(3, 197) + 1000) * torch.tensor([[1e17], [1e25], [1e35]], device=bench.device)
-    with bench.serving() as log:
+def test_huge_unequal_values_have_their_mean_and_a_variance_that_may_overflow(tester):
+    x = (tester.noise(3, 197) + 1000) * torch.tensor([[1e17], [1e25], [1e35]], device=tester.device)
+    with tester.serving() as log:
         found = torch.var_mean(x, 1)
     assert [call.outcome for call in log.calls] == ["served"]
     torch.testing.assert_close(found, tuple(each.float() for each in torch.var_mean(x.double(), 1)))
 
 
-def test_each_norm_of_huge_equal_values_is_zero(bench):
-    x = torch.full((3, 4, 197), torch.finfo(torch.float32).min, device=bench.device)
-    with bench.serving("normalization") as log:
+def test_each_norm_of_huge_equal_values_is_zero(tester):
+    x = torch.full((3, 4, 197), torch.finfo(torch.float32).min, device=tester.device)
+    with tester.serving("normalization") as log:
         results = (
             torch.layer_norm(x, [197]),
             torch.group_norm(x, 2),
@@ -117,9 +117,9 @@ def test_each_norm_of_huge_equal_values_is_zero(bench):
     assert not any(result.any() for result in results)
 
 
-def test_no_length_or_number_is_pinned(bench):
-    x = bench.noise(6, 50)
-    with bench.serving():
+def test_no_length_or_number_is_pinned(tester):
+    x = tester.noise(6, 50)
+    with tester.serving():
         explanations = [
             gems.explain(torch.var, x, 1, correction=0.5),
             gems.explain(vector_norm, x, 2.5, 1),
