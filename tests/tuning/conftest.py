@@ -1,27 +1,27 @@
 """A tunable plugin on the benchmark's make-believe accelerator, whose launches cost what a test says."""
 
 import importlib
-import json
 import os
 import runpy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import gems_core as gems
 from gems_core._compat import triton_compile, triton_interpreter
 from gems_core.backends import discovery, interpreter
 from gems_core.bench import calls, timing, workloads
-from gems_core.cli.app import app
 from gems_core.direct import intercept
 from gems_core.plugin import Copy, Decline, Kernel, Plan, Scatter, hookimpl
 from gems_core.portable import moves, scatters
 from gems_core.runtime import compiler
 from gems_core.tuning import trials
+
+from .commands import run_command
 
 install_accelerator = runpy.run_path(Path(__file__).parents[1] / "bench/conftest.py")["install_accelerator"]
 
@@ -30,7 +30,10 @@ SPACE = {"warps": (1, 2, 4), "unroll": (1, 2)}
 
 
 class Acme:
-    """Its kernels are the portable ones, with their name and settings carried as launch options."""
+    """Its kernels are the portable ones, with their name and settings carried as launch options.
+
+    A "shy" kernel declines unless the config names it, so only the tuner or a table can choose it.
+    """
 
     GEMS_API = ">=1,<2"
 
@@ -155,12 +158,4 @@ def own_table(tmp_path):
 
 @pytest.fixture
 def gems_tune():
-    """Runs the command and gives its JSON, with its exit status. The errors that it prints are raised."""
-
-    def run(*args):
-        result = CliRunner().invoke(
-            app, ["tune", "--json", "--workers=1", *map(str, args)], catch_exceptions=False
-        )
-        return SimpleNamespace(**json.loads(result.stdout), status=result.exit_code)
-
-    return run
+    return partial(run_command, "tune")

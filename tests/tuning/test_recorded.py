@@ -15,6 +15,7 @@ from gems_core.backends.target import resolve
 from gems_core.errors import ConfigError, GemsWarning
 from gems_core.planning.cache import recorders
 from gems_core.planning.lowering import watchers
+from gems_core.planning.stock import deterministic_mode
 from gems_core.tuning import recorded, runner
 from gems_core.tuning.recorder import LAYOUTS_PER_KIND, Recorder
 from gems_core.tuning.trials import Case, Trial
@@ -50,12 +51,9 @@ def zeros(*shape):
     return torch.zeros(shape, dtype=torch.int64)
 
 
-def in_order():
-    torch.set_deterministic_debug_mode("error")
-    try:
+def deterministic_index_add():
+    with deterministic_mode("error"):
         ones(3, 4).index_add_(0, zeros(9), ones(9, 4))
-    finally:
-        torch.set_deterministic_debug_mode("default")
 
 
 CALLS = [
@@ -76,7 +74,7 @@ CALLS = [
     lambda: torch.index_add(ones(3, 4), 0, zeros(40), ones(40, 4), out=ones(4, 3).t()),
     lambda: ones(2, 3, dtype=torch.bfloat16).index_reduce_(0, zeros(99), ones(99, 3).bfloat16(), "prod"),
     lambda: gems.ops.index_reduce(ones(9, 2), 0, torch.arange(8), ones(8, 2), "amax", unique_indices=True),
-    in_order,
+    deterministic_index_add,
 ]
 
 

@@ -5,16 +5,14 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from gems_core.backends.discovery import plugins
 from gems_core.backends.target import resolve_card
-from gems_core.cli.app import app
 from gems_core.dispatch import gate
 from gems_core.dispatch.gate import library
 from gems_core.errors import BackendError, ConfigError, GemsWarning
@@ -23,6 +21,8 @@ from gems_core.plugin import HostScalar, Operand
 from gems_core.runtime import compiler
 from gems_core.tuning import program_kernels, recorded, warming
 from gems_cuda import hardware
+
+from .commands import run_command
 
 pytestmark = pytest.mark.skipif(not hardware.cards(), reason="gems-cuda lists no card for this Triton")
 
@@ -66,11 +66,7 @@ def compiled(monkeypatch, tmp_path):
     return seen
 
 
-def gems_warm(*args):
-    result = CliRunner().invoke(
-        app, ["warm", "--json", "--workers=1", *map(str, args)], catch_exceptions=False
-    )
-    return SimpleNamespace(**json.loads(result.stdout), status=result.exit_code)
+gems_warm = partial(run_command, "warm")
 
 
 def matrix(rows=2048, columns=2048):
