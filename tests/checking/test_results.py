@@ -171,21 +171,19 @@ def test_an_argument_that_is_written_but_not_returned_is_a_result():
         tensors = [torch.ones(2), torch.ones(3)]
         return results_of(torch._foreach_add_(tensors, 1) and None, tensors, written=(0, 1))
 
-    assert (
-        Judge(run)
-        .fault(results_of(None, [torch.full((2,), 2.0), torch.ones(3)], (0, 1)))
-        .startswith("tensor 1: 3 of 3")
-    )
+    second_not_updated = results_of(None, [torch.full((2,), 2.0), torch.ones(3)], (0, 1))
+    assert Judge(run).fault(second_not_updated).startswith("tensor 1: 3 of 3")
 
 
 @pytest.mark.parametrize("terms", [[5, 0, 0], [complex(math.inf, 2), 2j]])
-def test_a_complex_mean_has_stocks_bits(terms):
+def test_a_complex_mean_is_left_to_stock_and_so_has_its_bits(terms):
     source = torch.tensor(terms, dtype=torch.complex64)
     mean = partial(
         source[:1].scatter_reduce, 0, torch.zeros(len(terms)).long(), source, "mean", include_self=False
     )
-    with gems.use("interpreter"):
+    with gems.use("interpreter"), gems.record() as log:
         result = mean()
+    assert [call.outcome for call in log.calls] == ["cannot"]
     torch.testing.assert_close(*map(torch.view_as_real, (result, mean())), rtol=0, atol=0, equal_nan=True)
 
 

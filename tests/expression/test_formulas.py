@@ -102,7 +102,7 @@ TEXTBOOK = {
 
 
 @pytest.mark.parametrize("name", TEXTBOOK)
-def test_ascends_table_mends_the_identities_that_its_compiler_uses(apply, name):
+def test_ascends_table_replaces_the_identities_that_its_compiler_uses(apply, name):
     table = pytest.importorskip("gems_ascend.primitives").PRIMITIVES
     operands = [torch.logspace(-9, 0, 500), torch.full((500,), 3.7)][: 1 + (name in BINARY)]
     assert worst_ulps(name, apply(name, TEXTBOOK, *operands), operands) > 30

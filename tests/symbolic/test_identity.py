@@ -73,7 +73,7 @@ def test_a_question_of_type_or_identity_is_named_each_time(name):
 
 
 @pytest.mark.parametrize("name", HARMLESS)
-def test_other_code_is_let_be(name):
+def test_other_code_is_not_reported(name):
     assert identity_use(lambda: HARMLESS[name](1)) is None
 
 
