@@ -114,5 +114,5 @@ def test_every_kernel_compiles():
     compiled = {binary.name.removeprefix("gems_") for binary in compile_all(plans, ("cuda", 90, 32), DRIVER)}
     assert compiled == {
         *("scan_tiles", "scan_held", "least_of_groups", "sort_held", "order_ties"),
-        *("survey", "count_digits", "total_counts", "move_tiles"),
+        *("find_extremes", "count_digits", "total_counts", "move_tiles"),
     }

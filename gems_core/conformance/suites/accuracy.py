@@ -47,11 +47,11 @@ def hazards(
     own, source = (torch.randn(size, generator=data, dtype=torch.float64) for size in (extent, count))
     limits, last_run = torch.finfo(dtype), (index == 3).nonzero()[:, 0]
     if multiplies:
-        huge, faint = limits.max**0.7, limits.tiny**0.7
+        huge, tiny = limits.max**0.7, limits.tiny**0.7
         source = 1 + source / 512
         own[1], source[index == 1] = 0, huge  # A zero meets factors that overflow by themselves.
-        own[2], source[-2:] = faint, huge  # The same, where the true product is finite.
-        own[3], source[last_run[-2:]] = huge, faint  # Factors that underflow by themselves.
+        own[2], source[-2:] = tiny, huge  # The same, where the true product is finite.
+        own[3], source[last_run[-2:]] = huge, tiny  # Factors that underflow by themselves.
     else:
         huge, subnormal = limits.max * 0.6, limits.tiny / 16
         own[0], source[index == 0] = 0, 0.1  # A long run, whose roundings all lean one way.

@@ -6,7 +6,7 @@ import triton.language as tl
 from gems_core.plugin.language import checked_index, lanes, offset
 from gems_cuda.kernels.addressing import report_bad_index
 
-SURVEY = tl.constexpr(0)
+CHECK_ORDER = tl.constexpr(0)
 COUNT = tl.constexpr(1)
 PLACE = tl.constexpr(2)
 
@@ -32,9 +32,9 @@ def count_tile(keys, ranks, shard, update, live):
 
 
 @triton.jit
-def is_unsorted(disorder, surveyors, SURVEYORS: tl.constexpr):
-    surveyor = tl.arange(0, SURVEYORS)
-    return tl.max(tl.load(disorder + surveyor, mask=surveyor < surveyors, other=0), axis=0) != 0
+def is_unsorted(disorder, checkers, MAX_CHECKERS: tl.constexpr):
+    checker = tl.arange(0, MAX_CHECKERS)
+    return tl.max(tl.load(disorder + checker, mask=checker < checkers, other=0), axis=0) != 0
 
 
 @triton.jit
@@ -70,9 +70,9 @@ def place_tile(edges, keys, ranks, shard, update, live, first_target, window):
 
 @triton.jit
 def bucket(
-    edges, keys, ranks, counters, disorder, index, phase, updates, count, extent, targets, surveyors,
+    edges, keys, ranks, counters, disorder, index, phase, updates, count, extent, targets, checkers,
     window, shape, strides, WRAP: tl.constexpr, WIDE: tl.constexpr,
-    SURVEYORS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
+    MAX_CHECKERS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A counting sort in three phases, with `allot` before the last. It does nothing if the index is sorted.
 
@@ -81,9 +81,9 @@ def bucket(
     """
     program = tl.program_id(0)
     buckets = targets + 1
-    if phase == SURVEY:
+    if phase == CHECK_ORDER:
         descents = tl.zeros((BLOCK,), tl.int32)
-        for tile in range(program, tl.cdiv(updates, BLOCK), surveyors):
+        for tile in range(program, tl.cdiv(updates, BLOCK), checkers):
             mine = lanes(tile, BLOCK, False)
             own = tl.minimum(mine, updates - 1)
             target = target_of(index, own, count, extent, targets, shape, strides, WRAP, WIDE)
@@ -97,12 +97,12 @@ def bucket(
                 tl.store(edges + mine, target.to(tl.int64) << 32 | mine, mask=mine < updates)
         if counters is not None:
             tl.store(disorder + program, tl.max(descents, axis=0))
-            for tile in range(program, tl.cdiv(SPREAD * buckets, BLOCK), surveyors):
+            for tile in range(program, tl.cdiv(SPREAD * buckets, BLOCK), checkers):
                 counter = lanes(tile, BLOCK, False)
                 tl.store(counters + counter, 0, mask=counter < SPREAD * buckets)
         report_bad_index(descents < 2)
     elif counters is not None:
-        if is_unsorted(disorder, surveyors, SURVEYORS):
+        if is_unsorted(disorder, checkers, MAX_CHECKERS):
             tiles = tl.cdiv(updates, BLOCK)
             update = lanes(program % tiles, BLOCK, False)
             shard = counters + program % tiles % SPREAD * buckets
@@ -115,15 +115,15 @@ def bucket(
 
 @triton.jit
 def allot(
-    counters, disorder, shares, measuring, targets, surveyors,
-    SURVEYORS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
+    counters, disorder, shares, measuring, targets, checkers,
+    MAX_CHECKERS: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A scan in two launches: each program measures its share of the targets, and then gives them ranges.
 
     Only the order within a run varies then, as in stock's kernel. Each run's place is fixed, so the
     strips always cut it alike, and a sum of equal terms repeats as stock's does.
     """
-    if is_unsorted(disorder, surveyors, SURVEYORS):
+    if is_unsorted(disorder, checkers, MAX_CHECKERS):
         program, buckets = tl.program_id(0), targets + 1
         tiles = tl.cdiv(buckets, BLOCK)
         each = tl.cdiv(tiles, tl.num_programs(0))
@@ -134,7 +134,7 @@ def allot(
                 lengths += run_lengths(counters, lanes(tile, BLOCK, False), buckets, SPREAD)
             tl.store(shares + program, tl.sum(lengths, axis=0))
         else:
-            earlier = tl.arange(0, SURVEYORS)
+            earlier = tl.arange(0, MAX_CHECKERS)
             first = tl.sum(tl.load(shares + earlier, mask=earlier < program, other=0), axis=0)
             for tile in range(begin, end):
                 first = allot_tile(counters, lanes(tile, BLOCK, False), first, buckets, SPREAD)

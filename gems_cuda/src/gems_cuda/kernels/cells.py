@@ -21,9 +21,9 @@ def as_word(value, REDUCE: tl.constexpr):
 @triton.jit
 def write_back(
     target, address, live, REDUCE: tl.constexpr, SELF: tl.constexpr, HELD: tl.constexpr, BITS: tl.constexpr,
-    TALLY: tl.constexpr,
+    COUNT_OFFSET: tl.constexpr,
 ):  # fmt: skip
-    """Store the results of the cells at `address`. Their counts lie `TALLY` bytes on, unless that is 0.
+    """Store the results of the cells at `address`. Their counts lie `COUNT_OFFSET` bytes on, if it is not 0.
 
     `HELD` cells began as the output's elements, and the others as `untouched`.
     """
@@ -31,8 +31,8 @@ def write_back(
     count = total * 0
     if REDUCE != "assign":
         like = widen(tl.zeros(total.shape, target.dtype.element_ty))
-        if TALLY:
-            count = fetch(address + TALLY, 32)
+        if COUNT_OFFSET:
+            count = fetch(address + COUNT_OFFSET, 32)
             live &= count > 0
         elif not HELD:
             live &= total != untouched(like, REDUCE)

@@ -1,7 +1,7 @@
 """A radix sort, a byte of the key at a time: count each tile's digits, total the counts, and move the tiles.
 
 Every block here has exactly one element for each of the 256 threads, so a thread's items are a tuple.
-`extremes` holds the least and the largest key if they were surveyed, and then only the bytes of their
+`extremes` holds the least and the largest key if they were found, and then only the bytes of their
 difference get a pass. The host cannot know that, so the other passes are launched and return at once.
 """
 
@@ -41,7 +41,9 @@ def digit_of(bits, least, shift, KEY: tl.constexpr):
 
 
 @triton.jit
-def survey(source, extremes, rows, length, kept, KEY: tl.constexpr, WIDE: tl.constexpr, TILE: tl.constexpr):
+def find_extremes(
+    source, extremes, rows, length, kept, KEY: tl.constexpr, WIDE: tl.constexpr, TILE: tl.constexpr
+):
     """Each program stores the least and the largest key of its tiles."""
     tiles = tl.cdiv(length, TILE)
     (least,) = KEY(tl.load(source.base + tl.zeros((TILE,), tl.int32)))

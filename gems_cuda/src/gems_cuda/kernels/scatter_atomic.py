@@ -16,13 +16,13 @@ from gems_core.plugin.language import (
 from gems_cuda.kernels.addressing import aligned, locate, report_bad_index, spread
 
 # A float32 atomic flushes subnormals, as stock's does, but stock's bfloat16 one keeps them. So a bfloat16
-# below `FAINT` goes to a copy of its own, divided by `FAINT`. No sum in either copy is then subnormal.
-FAINT = tl.constexpr(2.0**-64)
+# below `TINY` goes to a copy of its own, divided by `TINY`. No sum in either copy is then subnormal.
+TINY = tl.constexpr(2.0**-64)
 
 
 @triton.jit
-def is_faint(value):
-    return (tl.abs(value) < FAINT) & (value != 0)
+def is_tiny(value):
+    return (tl.abs(value) < TINY) & (value != 0)
 
 
 @triton.jit
@@ -59,17 +59,17 @@ def atomic_extreme(target, value, live, REDUCE: tl.constexpr):
 
 @triton.jit
 def scatter(
-    out, counts, source, index, alpha, total, extent, stride, source_step, hop, tally, cells,
+    out, counts, source, index, alpha, total, extent, stride, source_step, hop, count_column, cells,
     shape, magics, shifts, out_strides, source_strides, index_strides, count_strides, column_strides,
     REDUCE: tl.constexpr, ATOMIC: tl.constexpr, SELF: tl.constexpr, SOURCE: tl.constexpr,
-    COPIES: tl.constexpr, FAINT_COPY: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr,
+    COPIES: tl.constexpr, TINY_COPY: tl.constexpr, WRAP: tl.constexpr, WIDE: tl.constexpr,
     BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
     """A vector's elements share an index. `counts`, if given, learns which rows were reached.
 
-    A narrow mean counts in an extra column, number `tally`, so that one atomic request carries both.
+    A narrow mean counts in an extra column, number `count_column`, so that one atomic request carries both.
     Programs take turns among `COPIES` of `out`, `cells` apart, since atomics on one address queue up.
-    With `FAINT_COPY`, the copy for faint terms follows them.
+    With `TINY_COPY`, the copy for tiny terms follows them.
     """
     tile = tl.program_id(0)
     if hop is not None:
@@ -78,10 +78,12 @@ def scatter(
     read = tl.minimum(position, total - 1)
     picked = tl.load(index + locate(read, shape, magics, shifts, index_strides, WIDE))
     offsets = spread(locate(read, shape, magics, shifts, source_strides, WIDE), source_step, SOURCE, VECTOR)
-    if tally is None:
+    if count_column is None:
         value = tl.load(source + offsets, eviction_policy="evict_first")
     else:
-        real = spread(locate(read, shape, magics, shifts, column_strides, WIDE), 1, "run", VECTOR) < tally
+        real = (
+            spread(locate(read, shape, magics, shifts, column_strides, WIDE), 1, "run", VECTOR) < count_column
+        )
         value = tl.where(
             real, widen(tl.load(source + offsets, mask=real, eviction_policy="evict_first")), 1.0
         )
@@ -101,11 +103,11 @@ def scatter(
         count = tl.full((BLOCK, VECTOR), 1 + SELF, tl.int32)
         tl.store(target, finish(value, count, out.dtype.element_ty, REDUCE), mask=live)
     elif REDUCE == "sum" or REDUCE == "mean":
-        if FAINT_COPY:
-            faint = is_faint(value)
+        if TINY_COPY:
+            tiny = is_tiny(value)
             apart = target + COPIES * aligned(cells, VECTOR)
-            tl.atomic_add(apart, value * (1 / FAINT), mask=live & faint, sem="relaxed")
-            value = tl.where(faint, 0.0, value)
+            tl.atomic_add(apart, value * (1 / TINY), mask=live & tiny, sem="relaxed")
+            value = tl.where(tiny, 0.0, value)
         if COPIES > 1:
             if value.dtype.is_floating():
                 # Only the first copy has the output's own value, without which huge terms could overflow.
@@ -140,8 +142,8 @@ def merged(first, cells, COPIES: tl.constexpr):
 
 @triton.jit
 def stage(
-    out, totals, counts, finishing, total, targets, tally, shape, magics, shifts, out_strides, count_strides,
-    REDUCE: tl.constexpr, SELF: tl.constexpr, COPIES: tl.constexpr, FAINT_COPY: tl.constexpr,
+    out, totals, counts, finishing, total, targets, count_column, shape, magics, shifts, out_strides,
+    count_strides, REDUCE: tl.constexpr, SELF: tl.constexpr, COPIES: tl.constexpr, TINY_COPY: tl.constexpr,
     WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Start the wide copy of the output, or write it back. One kernel, so that it compiles once."""
@@ -150,18 +152,18 @@ def stage(
     read = tl.minimum(cell, total - 1)
     target = out + locate(read, shape, magics, shifts, out_strides, WIDE)
     real = live
-    if tally is not None:
-        column = read % (tally + 1)
-        real &= column < tally
+    if count_column is not None:
+        column = read % (count_column + 1)
+        real &= column < count_column
     if finishing:
         count = tl.full((BLOCK,), 1, tl.int32)
         if counts is not None:
             count = tl.load(counts + locate(read, shape, magics, shifts, count_strides, WIDE))
-        if tally is not None:
-            count = merged(totals + read - column + tally, total, COPIES).to(tl.int32)
+        if count_column is not None:
+            count = merged(totals + read - column + count_column, total, COPIES).to(tl.int32)
         combined = merged(totals + read, total, COPIES)
-        if FAINT_COPY:
-            combined += tl.load(totals + COPIES * total + read) * FAINT
+        if TINY_COPY:
+            combined += tl.load(totals + COPIES * total + read) * TINY
         reached = count > 0
         if REDUCE == "amax" or REDUCE == "amin":
             reached |= combined != identity(combined, REDUCE)
@@ -173,10 +175,10 @@ def stage(
             tl.store(totals + copy * total + cell, nothing, mask=live)
         if SELF:
             start = tl.where(real, widen(tl.load(target, mask=real)), start)
-        if FAINT_COPY:
-            faint = is_faint(start)
-            tl.store(totals + COPIES * total + cell, tl.where(faint, start * (1 / FAINT), nothing), mask=live)
-            start = tl.where(faint, nothing, start)
+        if TINY_COPY:
+            tiny = is_tiny(start)
+            tl.store(totals + COPIES * total + cell, tl.where(tiny, start * (1 / TINY), nothing), mask=live)
+            start = tl.where(tiny, nothing, start)
         tl.store(totals + cell, start, mask=live)
         if counts is not None:
             tl.store(counts + cell, 0, mask=cell < targets)

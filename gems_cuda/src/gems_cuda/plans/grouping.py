@@ -14,7 +14,7 @@ from gems_cuda.plans.traits import needs_fixed_order
 
 _BUCKET_BLOCK = 1024
 # The most programs of the first phase, which reads the index and finds whether it is sorted already.
-_SURVEYORS = 512
+_MAX_CHECKERS = 512
 # The most counters for one target.
 _MOST_SPREAD = 8
 _MOST_PASSES = 8
@@ -73,18 +73,18 @@ def _bucket(problem: Scatter, hardware: Hardware, phase: Any, programs: int, **a
         "keys": Scratch("keys", torch.int32, problem.updates),
         **_index_args(problem),
         "phase": phase.value,
-        "surveyors": _surveyors(problem, hardware),
-        "SURVEYORS": _SURVEYORS,
+        "checkers": _checkers(problem, hardware),
+        "MAX_CHECKERS": _MAX_CHECKERS,
         "BLOCK": _BUCKET_BLOCK,
     }
     return Launch(buckets.bucket, (programs,), args, tiling.checked_options(hardware, 16))
 
 
-def _surveyors(problem: Scatter, hardware: Hardware) -> int:
+def _checkers(problem: Scatter, hardware: Hardware) -> int:
     """No more than run at once, since a few left for a second wave would double the time."""
     counters = min(problem.targets, problem.updates * _MOST_TARGETS_PER_UPDATE)
     return min(
-        ceil_div(max(problem.updates, counters), _BUCKET_BLOCK), hardware.compute_units * 3, _SURVEYORS
+        ceil_div(max(problem.updates, counters), _BUCKET_BLOCK), hardware.compute_units * 3, _MAX_CHECKERS
     )
 
 
@@ -97,20 +97,20 @@ def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
         "edges": edges,
         "ranks": Scratch("ranks", torch.int32, problem.updates),
         "counters": Scratch("counters", torch.int32, spread * bucket_count),
-        "disorder": Scratch("disorder", torch.int32, _SURVEYORS),
+        "disorder": Scratch("disorder", torch.int32, _MAX_CHECKERS),
     }
-    tiles, surveyors = ceil_div(problem.updates, _BUCKET_BLOCK), _surveyors(problem, hardware)
-    phases = ((buckets.SURVEY, surveyors), (buckets.COUNT, tiles), (buckets.PLACE, tiles * passes))
-    survey, count, place = (_bucket(problem, hardware, *phase, **shared) for phase in phases)
-    names = ("counters", "disorder", "targets", "surveyors", "SURVEYORS", "SPREAD", "BLOCK")
-    args = {name: survey.args[name] for name in names} | {
-        "shares": Scratch("shares", torch.int32, _SURVEYORS)
+    tiles, checkers = ceil_div(problem.updates, _BUCKET_BLOCK), _checkers(problem, hardware)
+    phases = ((buckets.CHECK_ORDER, checkers), (buckets.COUNT, tiles), (buckets.PLACE, tiles * passes))
+    check, count, place = (_bucket(problem, hardware, *phase, **shared) for phase in phases)
+    names = ("counters", "disorder", "targets", "checkers", "MAX_CHECKERS", "SPREAD", "BLOCK")
+    args = {name: check.args[name] for name in names} | {
+        "shares": Scratch("shares", torch.int32, _MAX_CHECKERS)
     }
-    grid = (min(ceil_div(bucket_count, _BUCKET_BLOCK), _SURVEYORS),)
+    grid = (min(ceil_div(bucket_count, _BUCKET_BLOCK), _MAX_CHECKERS),)
     measure, allot = (
         Launch(buckets.allot, grid, {**args, "measuring": flag}, tiling.options(8)) for flag in (1, 0)
     )
-    return [survey, count, measure, allot, place]
+    return [check, count, measure, allot, place]
 
 
 def _passes(problem: Scatter, hardware: Hardware) -> int:
@@ -121,11 +121,11 @@ def _passes(problem: Scatter, hardware: Hardware) -> int:
 
 def _sorting(problem: Scatter, edges: Scratch, hardware: Hardware) -> list[Launch | Sort]:
     unused = dict.fromkeys(("edges", "ranks", "counters", "disorder", "window"))
-    survey = _bucket(problem, hardware, buckets.SURVEY, _surveyors(problem, hardware), SPREAD=1, **unused)
+    check = _bucket(problem, hardware, buckets.CHECK_ORDER, _checkers(problem, hardware), SPREAD=1, **unused)
     keys, order = (
         Scratch("sorted_keys", torch.int32, problem.updates),
         Scratch("order", torch.int64, problem.updates),
     )
     args = {"edges": edges, "keys": keys, "order": order, "updates": problem.updates, "BLOCK": _BUCKET_BLOCK}
     pairing = Launch(buckets.pair, (ceil_div(problem.updates, _BUCKET_BLOCK),), args)
-    return [survey, Sort(survey.args["keys"], keys, order), pairing]
+    return [check, Sort(check.args["keys"], keys, order), pairing]

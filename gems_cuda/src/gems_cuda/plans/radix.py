@@ -33,7 +33,7 @@ _LONGEST_IN_STOCKS_REGISTERS = 4096
 # By the width of keys that need every pass.
 _LONGEST_FASTER_THAN_STOCK = {4: 2**24, 8: 2**22}
 # The most programs that look for the least and the largest key, and the keys that each takes at a time.
-_SURVEYORS, _SURVEY_TILE = 512, 2048
+_EXTREMES_PROGRAMS, _EXTREMES_TILE = 512, 2048
 _FEW_TILES = 64
 
 
@@ -48,7 +48,9 @@ def plan(problem: Sorting, hardware: Hardware, config: Config) -> Plan | Decline
         return Decline("it moves integers, and counts in 32 bits")
     items, bits = config.get("items", 16 if problem.width < 8 else 12), 8 * problem.width
     tiles = ceil_div(problem.length, _DIGITS * items)
-    steps, extremes = _survey(problem) if bits >= 32 and not problem.dtype.is_floating_point else ([], None)
+    steps, extremes = (
+        _find_extremes(problem) if bits >= 32 and not problem.dtype.is_floating_point else ([], None)
+    )
     counts = Scratch("counts", torch.int32, problem.rows * tiles * _DIGITS)
     shared: dict[str, Any] = {"counts": counts, "extremes": extremes, "BITS": bits}
     walking = {
@@ -105,11 +107,11 @@ def _with_shared_memory(kernel: Any, grid: tuple[int], args: dict[str, Any], siz
     return Launch(kernel, grid, args | {"BYTES": size}, tiling.options(_WARPS) | {"shared_bytes": size})
 
 
-def _survey(problem: Sorting) -> tuple[list[Launch], Scratch]:
+def _find_extremes(problem: Sorting) -> tuple[list[Launch], Scratch]:
     """Find the least and the largest key. Wide integers are often indices, whose high bytes need no pass."""
     dtype = problem.source.dtype
-    programs = min(problem.rows * ceil_div(problem.length, _SURVEY_TILE), _SURVEYORS)
-    partial, extremes = Scratch("surveyed", dtype, 2 * programs), Scratch("extremes", dtype, 2)
+    programs = min(problem.rows * ceil_div(problem.length, _EXTREMES_TILE), _EXTREMES_PROGRAMS)
+    partial, extremes = Scratch("partial_extremes", dtype, 2 * programs), Scratch("extremes", dtype, 2)
     found = View(partial, dtype, Layout((0, 1)))
     joining = Sorting((1,), 2 * programs, 2 * programs, dtype, found, found, found)
 
@@ -122,8 +124,8 @@ def _survey(problem: Sorting) -> tuple[list[Launch], Scratch]:
             "kept": views.axes(of.kept),
             "KEY": of.key(),
             "WIDE": of.wide,
-            "TILE": _SURVEY_TILE,
+            "TILE": _EXTREMES_TILE,
         }
-        return Launch(radix.survey, (out.elements // 2,), args, tiling.options(_WARPS))
+        return Launch(radix.find_extremes, (out.elements // 2,), args, tiling.options(_WARPS))
 
     return [launch(problem, partial), launch(joining, extremes)], extremes

@@ -58,10 +58,10 @@ class _Destination:
     pointer: Pointer | Scratch
     strides: Shape
     alignment: int
-    tally: int | None = None
+    count_column: int | None = None
     """The extra column that counts a narrow mean's updates."""
     copies: int = 1
-    faint_copy: bool = False
+    tiny_copy: bool = False
     """One more copy follows, for terms so small that a float32 atomic could flush their sum."""
 
 
@@ -153,22 +153,22 @@ def _totals_bytes(problem: Scatter) -> int:
 def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Plan:
     """Start a wide copy of the output, combine into it, and write back what was reached."""
     narrow = len(problem.columns) == 1 and problem.row_length * problem.accumulator.itemsize < SECTOR_BYTES
-    tally = None
+    count_column = None
     if (
         problem.reduce == "mean"
         and problem.accumulator == torch.float32
         and narrow
         and problem.count <= _EXACT_IN_FLOAT32
     ):
-        tally, problem = problem.row_length, replace(problem, columns=(problem.row_length + 1,))
+        count_column, problem = problem.row_length, replace(problem, columns=(problem.row_length + 1,))
     out, cells = _output(problem), problem.targets * problem.row_length
     shape = (*problem.groups, problem.extent, *problem.columns)
-    order = _memory_order(shape, out.strides, tally)
+    order = _memory_order(shape, out.strides, count_column)
     dense = dict(zip(order, contiguous_strides(_permuted(shape, order)), strict=True))
     copies = _copies(problem, hardware)
-    faint_copy = problem.dtype == torch.bfloat16 and is_float_sum(problem)
-    totals = Scratch("totals", problem.accumulator, cells * (copies + faint_copy))
-    counted = tally is None and (problem.reduce == "mean" or not problem.include_self)
+    tiny_copy = problem.dtype == torch.bfloat16 and is_float_sum(problem)
+    totals = Scratch("totals", problem.accumulator, cells * (copies + tiny_copy))
+    counted = count_column is None and (problem.reduce == "mean" or not problem.include_self)
     counts = Scratch("counts", torch.int32, problem.targets) if counted else None
     staging = {
         "out": out.pointer,
@@ -176,9 +176,9 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
         "counts": counts,
         "total": cells,
         "targets": problem.targets,
-        "tally": tally,
+        "count_column": count_column,
         "COPIES": copies,
-        "FAINT_COPY": faint_copy,
+        "TINY_COPY": tiny_copy,
         **tiling.shape_args(_permuted(shape, order)),
         "out_strides": _permuted(out.strides, order),
         "count_strides": _permuted(_count_strides(problem), order),
@@ -193,14 +193,14 @@ def _through_totals(problem: Scatter, hardware: Hardware, config: Config) -> Pla
         for finishing in (0, 1)
     )
     strides = tuple(dense.get(axis, 0) for axis in range(len(shape)))
-    copy = _Destination(totals, strides, tiling.VECTOR_BYTES, tally, copies, faint_copy)
+    copy = _Destination(totals, strides, tiling.VECTOR_BYTES, count_column, copies, tiny_copy)
     combining = replace(_scatter(problem, copy, counts, hardware, config, atomic=True), racy=True)
     return Plan(tiling.with_pdl([start, combining, finish], hardware))
 
 
-def _memory_order(shape: Shape, strides: Shape, tally: int | None) -> list[int]:
-    """The axes from the outermost in memory; a row with a `tally` stays together whatever its stride."""
-    if tally is not None:
+def _memory_order(shape: Shape, strides: Shape, count_column: int | None) -> list[int]:
+    """The axes from the outermost in memory; a row with a `count_column` stays whole at any stride."""
+    if count_column is not None:
         strides = (*strides[:-1], -1)
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     return sorted(axes, key=lambda axis: -strides[axis]) or [0]
@@ -240,7 +240,7 @@ def _lane_order(problem: Scatter, to: _Destination) -> list[int]:
     axis = len(problem.groups)
     by_source = problem.source.strides[axis] and not (problem.stride == 1 and is_nearby(problem))
     strides = problem.source.strides if by_source else to.strides
-    order = _memory_order(problem.shape, strides, to.tally)
+    order = _memory_order(problem.shape, strides, to.count_column)
     for first in range(axis + 1, len(problem.shape)):
         row = problem.shape[first:]
         if is_contiguous(row, to.strides[first:]) and math.prod(row) * problem.width >= SECTOR_BYTES:
@@ -280,7 +280,9 @@ def _scatter(
     )
     hops = extreme and order[0] != axis and _stays_cached(problem, hardware)
     # A large program meets more of its own earlier updates, which spares their atomics.
-    warps, unroll = (16, 8) if hops else (4, 4 if vector == 1 and not extreme else 1 if to.tally else 2)
+    warps, unroll = (
+        (16, 8) if hops else (4, 4 if vector == 1 and not extreme else 1 if to.count_column else 2)
+    )
     warps = config.get("warps", warps)
     total, block = math.prod(shape) // vector, warps * WARP * config.get("unroll", unroll)
     column_strides = (0,) * (axis + 1) + contiguous_strides(problem.columns)
@@ -301,16 +303,16 @@ def _scatter(
         "index_strides": by_lane(problem.index.strides),
         "count_strides": over_updates(_count_strides(problem)) if counts else (),
         "column_strides": tiling.vector_strides(by_lane(column_strides), vector)
-        if counts or to.tally
+        if counts or to.count_column
         else (),
-        "tally": to.tally,
-        "cells": problem.targets * problem.row_length if to.copies > 1 or to.faint_copy else 0,
+        "count_column": to.count_column,
+        "cells": problem.targets * problem.row_length if to.copies > 1 or to.tiny_copy else 0,
         "COPIES": to.copies,
-        "FAINT_COPY": to.faint_copy,
+        "TINY_COPY": to.tiny_copy,
         "REDUCE": problem.reduce,
         "ATOMIC": atomic,
         "SELF": not atomic and problem.include_self and problem.reduce != "assign",
-        "SOURCE": "each" if to.tally else tiling.access(source, problem.width, vector),
+        "SOURCE": "each" if to.count_column else tiling.access(source, problem.width, vector),
         "WRAP": problem.wrap_negative,
         "WIDE": problem.wide,
         "BLOCK": block,
