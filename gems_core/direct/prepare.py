@@ -53,7 +53,7 @@ class Prepared:
         self._is_binding_only = takes_every_tensor and _is_binding_only(function, kwargs, call)
         self._layouts = [_layout(tensor) for tensor in examples]
         # Placeholders, so that the examples' memory is not kept alive.
-        self._example = _replaced(_placeholder, args, kwargs, Tensor)
+        self._example = map_tensors(_placeholder, args, kwargs, keep_tuples=True)
         self._call = Call(call.overload, call.stock, *map_tensors(_placeholder, call.args, call.kwargs))
         self._others = repr(map_tensors(_placeholder, args, kwargs))
 
@@ -121,22 +121,7 @@ def _placeholder(tensor: Tensor) -> _Placeholder:
 
 def _filled(tensors: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[list[Any], dict[str, Any]]:
     remaining = iter(tensors)
-    return _replaced(lambda placeholder: next(remaining), args, kwargs, _Placeholder)
-
-
-def _replaced(
-    function: Callable[[Any], Any], args: Args, kwargs: Kwargs, kind: type
-) -> tuple[list[Any], dict[str, Any]]:
-    """As `map_tensors`, but a tuple stays one: ``x[0, 1]`` is not ``x[[0, 1]]``."""
-    positional = [_replaced_in(function, value, kind) for value in args]
-    return positional, {name: _replaced_in(function, value, kind) for name, value in kwargs.items()}
-
-
-def _replaced_in(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
-    if isinstance(value, list | tuple):
-        items = [_replaced_in(function, item, kind) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    return function(value) if isinstance(value, kind) else value
+    return map_tensors(lambda _: next(remaining), args, kwargs, _Placeholder, keep_tuples=True)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -24,7 +24,7 @@ from gems_core.plugin import (
     with_forms,
 )
 from gems_core.plugin.broadcasting import broadcast_shape
-from gems_core.plugin.operands import Number
+from gems_core.plugin.operands import Number, unwrap_host_scalar
 from gems_core.plugin.operators import Arguments
 from gems_core.plugin.strides import preserved
 from gems_core.problems import Copy, Layout
@@ -208,7 +208,7 @@ def fill_where(
         require(not value.rank and value.dtype == source.dtype, "the value is not a scalar of the same dtype")
         operands["fill"] = value
     else:
-        fill = bits_of(value.value if isinstance(value, HostScalar) else value, source.dtype)
+        fill = bits_of(unwrap_host_scalar(value), source.dtype)
     out = output(shape, source.dtype, strides)
     if out.elements:
         axes = merged(in_memory_order(axes_of(shape, out.strides, source.strides, mask.strides)), 3)

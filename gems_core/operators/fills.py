@@ -22,7 +22,7 @@ from gems_core.plugin import (
     output_dtype,
     require,
 )
-from gems_core.plugin.operands import Number, Unsupported
+from gems_core.plugin.operands import Number, Unsupported, unwrap_host_scalar
 from gems_core.plugin.operators import Arguments
 from gems_core.samples import drawn
 
@@ -54,7 +54,7 @@ def fill_(target: Operand, value: Operand | HostScalar | Number) -> Operand:
     if isinstance(value, Operand):
         require(not value.rank, "the value is not a scalar")
         return assign(out, value)
-    return fill(out, value.value if isinstance(value, HostScalar) else value)
+    return fill(out, unwrap_host_scalar(value))
 
 
 def _length(start: Any, end: Any, step: Any) -> int:

@@ -14,7 +14,7 @@ from gems_core.operators.indexing import replaced
 from gems_core.operators.moves import fill
 from gems_core.plugin import HostScalar, Operand, empty, output, require, scalar_tensor, solve, word_dtype
 from gems_core.plugin.lowering import current
-from gems_core.plugin.operands import Number
+from gems_core.plugin.operands import Number, unwrap_host_scalar
 from gems_core.plugin.promotion import NUMBERS
 from gems_core.problems import Layout, Scatter
 from gems_core.problems.layout import Axis, Shape, axes_of, in_memory_order, merged, sizes, strides_of
@@ -45,7 +45,7 @@ def as_operand(value: Operand | HostScalar | Number, dtype: torch.dtype) -> Oper
     """A number becomes a tensor of one element."""
     if isinstance(value, Operand):
         return value
-    number = value.value if isinstance(value, HostScalar) else value
+    number = unwrap_host_scalar(value)
     require(dtype.is_complex or not isinstance(number, complex), "the value is complex")
     return scalar_tensor(number, dtype)
 

@@ -225,16 +225,21 @@ def describe(signature: Signature, number: Callable[[int, bool], Any]) -> Descri
 
 
 def map_tensors(
-    function: Callable[[Any], Any], args: Args, kwargs: Kwargs, kind: Any = Tensor
+    function: Callable[[Any], Any], args: Args, kwargs: Kwargs, kind: Any = Tensor, keep_tuples: bool = False
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments with `function` applied to each tensor."""
-    return _mapped(function, args, kind), {name: _mapped(function, x, kind) for name, x in kwargs.items()}
+    """The arguments with `function` applied to each tensor.
+
+    An operator takes a list for a tuple. Other code needs `keep_tuples`: ``x[0, 1]`` is not ``x[[0, 1]]``.
+    """
+    positional = [_mapped(function, x, kind, keep_tuples) for x in args]
+    return positional, {name: _mapped(function, x, kind, keep_tuples) for name, x in kwargs.items()}
 
 
-def _mapped(function: Callable[[Any], Any], value: Any, kind: Any) -> Any:
+def _mapped(function: Callable[[Any], Any], value: Any, kind: Any, keep_tuples: bool) -> Any:
     # As a closure that calls itself, it would be a cycle, and keep the tensors until the collector ran.
     if isinstance(value, list | tuple):
-        return [_mapped(function, item, kind) for item in value]
+        items = [_mapped(function, item, kind, keep_tuples) for item in value]
+        return tuple(items) if keep_tuples and isinstance(value, tuple) else items
     return function(value) if isinstance(value, kind) else value
 
 

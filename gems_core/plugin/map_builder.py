@@ -14,7 +14,7 @@ from gems_core.expression.body import LIVE, Body, MissingPrimitive
 from gems_core.expression.nodes import parameter, walk
 from gems_core.expression.spellings import EXACT
 from gems_core.plugin.lowering import current, solve
-from gems_core.plugin.operands import HostScalar, Number, Operand, Unsupported, require
+from gems_core.plugin.operands import HostScalar, Number, Operand, Unsupported, require, unwrap_host_scalar
 from gems_core.problems import Layout, Map
 from gems_core.problems.layout import (
     MAX_ALIGNMENT,
@@ -80,7 +80,7 @@ class MapBuilder:
 
     def scalar(self, value: Number | HostScalar, dtype: torch.dtype) -> Expr:
         """A number of the call, converted as C would. It arrives at launch, so any value is one kernel."""
-        number: Any = value.value if isinstance(value, HostScalar) else value
+        number = unwrap_host_scalar(value)
         require(dtype in REAL_DTYPES and not isinstance(number, complex), _NOT_REAL)
         if isinstance(number, float):
             exact = ex.opmath(dtype) if dtype.is_floating_point else torch.float64

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -117,3 +118,7 @@ class HostScalar:
     """The number that it holds."""
     dtype: torch.dtype
     """The tensor's, which takes part in type promotion."""
+
+
+def unwrap_host_scalar(value: Any) -> Any:
+    return value.value if isinstance(value, HostScalar) else value

@@ -12,7 +12,7 @@ from gems_core.expression import Expr
 from gems_core.expression.nodes import HALVES, Value, arithmetic
 from gems_core.plugin.lowering import bits_of, call_device
 from gems_core.plugin.map_builder import MapBuilder
-from gems_core.plugin.operands import HostScalar, Operand, require
+from gems_core.plugin.operands import Operand, require, unwrap_host_scalar
 from gems_core.plugin.promotion import Input, result_type
 
 
@@ -57,7 +57,7 @@ class PointwiseBuilder(MapBuilder):
         argument = self._arguments[value]
         if isinstance(argument, Operand):
             return None
-        return argument.value if isinstance(argument, HostScalar) else argument
+        return unwrap_host_scalar(argument)
 
     def unrounded(self, value: Expr) -> Expr:
         """One of the formula's arguments, converted straight to the `opmath` dtype."""
