@@ -21,7 +21,10 @@ marked = _profiler._RecordFunctionFast
 
 _PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")
 _END = "gems: the end of the trace"
-_LOG_LEVEL = "KINETO_LOG_LEVEL"
+_LOG_LEVEL, _TEARDOWN = "KINETO_LOG_LEVEL", "TEARDOWN_CUPTI"
+# Earlier releases of CUDA can crash when a program with graphs is traced again.
+_DETACHES_FROM = (12, 6)
+_DETACHING_S = 1.0
 # These keep a `marked` block open from Python.
 _MARKING_MODULES = ("torch._dynamo", "torch._functorch", "torch._inductor", "gems_core.profiling.marks")
 _DEEPEST_STACK = 4096
@@ -104,14 +107,18 @@ class Tracer:
         )
         activities = {_profiler.ProfilerActivity.CPU} if ops else set()
         activities |= {_activity(device_type)} if device_type else set()
-        with _quietly():
+        # Kineto reads its level once, and below 6 it may print a line for each start and stop.
+        with _variable(_LOG_LEVEL, os.environ.get(_LOG_LEVEL, "6")), _variable(_TEARDOWN, "0"):
             _autograd._prepare_profiler(config, activities)
         # Without the program's own ranges, which may stay open across many traces.
         _autograd._enable_profiler(config, activities, {_profiler.RecordScope.FUNCTION})  # type: ignore[call-arg]
         self._began = self._ended = time.perf_counter()
 
-    def stop(self) -> Trace:
-        """In the thread that started it. If a signal interrupts this, calling it again loses nothing."""
+    def stop(self, detach: bool = False) -> Trace:
+        """In the thread that started it. If a signal interrupts this, calling it again loses nothing.
+
+        NVIDIA's tracer goes on slowing each launch after a trace, unless it is told to `detach`.
+        """
         if not self._results:
             with marked(_END):
                 pass
@@ -119,13 +126,35 @@ class Tracer:
                 with contextlib.suppress(RuntimeError):  # A lost device is for the program to find.
                     torch.get_device_module(self._device_type).synchronize()
             self._ended = time.perf_counter()
-            # A handler that became due in this long call would run before an assignment could.
-            self._results.extend(itertools.starmap(_autograd._disable_profiler, [()]))
+            with _detaching_cupti() if detach and self._can_detach() else _variable(_TEARDOWN, "0"):
+                # A handler that became due in this long call would run before an assignment could.
+                self._results.extend(itertools.starmap(_autograd._disable_profiler, [()]))
         (result,) = self._results
         kernels, waits = _device_events(result) if self._device_type else ([], [])
         roots = list(_ops(result.experimental_event_tree())) if self._has_ops else []
         ended_in_a_call = self._has_ops and all(op.name != _END for op in roots)
         return Trace(roots, kernels, waits, (self._ended - self._began) * 1e6, ended_in_a_call)
+
+    def _can_detach(self) -> bool:
+        cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+        return self._device_type == "cuda" and cuda >= _DETACHES_FROM and os.environ.get(_TEARDOWN) != "0"
+
+
+@contextlib.contextmanager
+def _detaching_cupti() -> Iterator[None]:
+    """Kineto starts a thread, which waits for a call to CUDA. A trace begun before it ends stays empty."""
+    threads = _thread_ids()
+    with _variable(_TEARDOWN, "1"):
+        yield
+        started, deadline = _thread_ids() - threads, time.monotonic() + _DETACHING_S
+        with contextlib.suppress(RuntimeError):  # A lost device is for the program to find.
+            while started & _thread_ids() and time.monotonic() < deadline:
+                torch.cuda.synchronize()
+                time.sleep(0.002)
+
+
+def _thread_ids() -> set[str]:
+    return set(os.listdir("/proc/self/task"))
 
 
 def _device_events(result: Any) -> tuple[list[Kernel], list[tuple[float, float]]]:
@@ -227,12 +256,12 @@ def _activity(device_type: str) -> Any:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Kineto reads its level once, and below 6 it may print a line for each start and stop."""
-    is_set = _LOG_LEVEL in os.environ
-    os.environ.setdefault(_LOG_LEVEL, "6")
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
     try:
         yield
     finally:
-        if not is_set:
-            del os.environ[_LOG_LEVEL]
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

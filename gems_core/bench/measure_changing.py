@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from random import Random
 from time import monotonic
 from typing import TypeVar
@@ -22,16 +25,22 @@ from gems_core.bench.peers import CONTENDERS
 from gems_core.bench.report import FUSED, GEMS, STOCK, Result, Row
 from gems_core.bench.subject import BenchSubject
 from gems_core.bench.timing import SETTLED_MARGIN, Device, Scope
+from gems_core.dispatch.session import paused
 from gems_core.errors import GemsError
 from gems_core.planning import recording
 
 Work = TypeVar("Work", ChangingCall, ChangingStep)
+Run = Callable[..., object]
+RoundTimes = tuple[float, float, float]
+"""For one input of a round, in µs: stock's time before, the contender's, and stock's after."""
 
 WARM_UP_INPUTS = 60
 ROUNDS = 5
 ROUND_INPUTS = 20
 # A short step's rounds are too brief to outlast a host's swings, so the whole is repeated on new inputs.
 PATIENCE_S = 15.0
+# A host's speed can halve within a second, so stock and gems take turns of about this length.
+TURN_S = 0.1
 # The first shapes are planned and later ones follow a template, so several inputs are checked.
 CHECKED_CALLS = 12
 CHECKED_STEPS = 4
@@ -68,9 +77,6 @@ def _time_against_stock(row: Row, name: str, work: Work, changed: Work, scope: S
         with torch.device(device.type):
             return [work.draw(random) for _ in range(count)]
 
-    def time_rounds(run: Callable[..., object]) -> list[float]:
-        return [device.wall_s(partial(_run_each, run, batch))[1] * 1e6 / len(batch) for batch in rounds]
-
     warm_up = draw(WARM_UP_INPUTS)
     if isinstance(work, ChangingCall):
         _check_calls(work, warm_up[:CHECKED_CALLS], scope)
@@ -78,22 +84,20 @@ def _time_against_stock(row: Row, name: str, work: Work, changed: Work, scope: S
         result.deviation = _check_steps(work, changed, warm_up[:CHECKED_STEPS], scope)
     _run_each(work.run, warm_up)
 
-    times: list[tuple[float, float, float]] = []
+    times: list[RoundTimes] = []
     result.new_kernels, new_graphs, deadline = 0, 0, None
     while True:
         rounds = [draw(ROUND_INPUTS) for _ in range(ROUNDS)]
         # The allocator and the device's libraries pay for each new size here, and not in stock's rounds.
-        for batch in rounds:
-            _run_each(work.run, batch)
+        seconds = [device.wall_s(partial(_run_each, work.run, batch))[1] for batch in rounds]
+        in_a_turn = math.ceil(TURN_S / min(seconds) * ROUND_INPUTS)
         deadline = deadline or monotonic() + PATIENCE_S
-        before = time_rounds(work.run)
         with scope():
             _run_each(changed.run, warm_up)
             graphs, kernels = graph_count(), runtime.compiled_variants()
-            with_gems = time_rounds(changed.run)
+            times += _time_in_turns(work.run, changed.run, rounds, in_a_turn, device)
             new_graphs += graph_count() - graphs
             result.new_kernels += runtime.compiled_variants() - kernels
-        times += zip(before, with_gems, time_rounds(work.run), strict=True)
         if _store_times(result, times) <= SETTLED_MARGIN or monotonic() >= deadline:
             break
         rounds.clear()
@@ -106,8 +110,25 @@ def _time_against_stock(row: Row, name: str, work: Work, changed: Work, scope: S
         row.note_step(name, _recorded(changed.run, rounds[0], scope))
 
 
-def _store_times(result: Result, times: Sequence[tuple[float, float, float]]) -> float:
-    """Each round has stock's time before, the contender's, and stock's after. Gives the margin."""
+def _time_in_turns(
+    stock: Run, contender: Run, rounds: Sequence[Sequence[Inputs]], in_a_turn: int, device: Device
+) -> list[RoundTimes]:
+    """A few inputs run on stock, on the contender and on stock again, and then the next few."""
+    numbered = [(number, inputs) for number, batch in enumerate(rounds) for inputs in batch]
+    passes: list[tuple[Scope, Run]] = [(paused, stock), (nullcontext, contender), (paused, stock)]
+    totals = [[0.0] * len(rounds) for _ in passes]
+    for start in range(0, len(numbered), in_a_turn):
+        turn = groupby(numbered[start : start + in_a_turn], key=itemgetter(0))
+        batches = {number: [inputs for _, inputs in group] for number, group in turn}
+        for total, (scope, run) in zip(totals, passes, strict=True):
+            with scope():
+                for number, batch in batches.items():
+                    total[number] += device.wall_s(partial(_run_each, run, batch))[1] * 1e6 / ROUND_INPUTS
+    return list(zip(*totals, strict=True))
+
+
+def _store_times(result: Result, times: Sequence[RoundTimes]) -> float:
+    """Gives the margin."""
     result.round_speedups = [(before + after) / 2 / us for before, us, after in times]
     result.stock_us = statistics.median((before + after) / 2 for before, _, after in times)
     result.us = result.stock_us / statistics.median(result.round_speedups)
@@ -161,14 +182,12 @@ def _margin_of_median(values: Sequence[float]) -> float:
     return 2 * deviation * math.sqrt(math.pi / 2 / len(values))
 
 
-def _run_each(run: Callable[..., object], batch: Sequence[Inputs]) -> None:
+def _run_each(run: Run, batch: Sequence[Inputs]) -> None:
     for inputs in batch:
         run(*inputs)
 
 
-def _recorded(
-    run: Callable[..., object], batch: Sequence[Inputs], scope: Scope
-) -> list[recording.CallRecord]:
+def _recorded(run: Run, batch: Sequence[Inputs], scope: Scope) -> list[recording.CallRecord]:
     """Recording takes every call through Python, so it has a pass of its own."""
     with scope(), gems.record() as log:
         _run_each(run, batch)

@@ -111,11 +111,11 @@ class _Override:
             self.gate = None
         elif self.gate is None or beneath != self._beneath:
             self.gate = Gate(libraries, self.overload, self.key, self._serial)
+            self.attach(self.router)
         self._beneath, self.is_registered = beneath, True
         self._registrar.impl(self.overload.name, self._parsed_key, self._kernel, False)
         if self.gate:
             self.gate.register()
-            self.attach(self.router)
         if bool(self.gate) not in self._own_lines:
             self._own_lines[bool(self.gate)] = dispatcher.registrations(self.name, self.key)[0]
 
@@ -207,6 +207,26 @@ def install(router: Router | None, overloads: Iterable[Overload]) -> None:
             if name not in _overrides:
                 _overrides[name] = _Override(overload, key)
             _overrides[name].serve(overload, router, libraries)
+
+
+@contextlib.contextmanager
+def lifted() -> Iterator[None]:
+    """Take the overrides out for one block. One that has to stay idles, and its gate forgets its routes."""
+    with _changing:
+        removable = may_remove_kernels()
+        routers = {override: override.router for override in _overrides.values() if override.is_registered}
+        for override in routers:
+            if not (removable and override.remove()):
+                override.attach(None)
+    try:
+        yield
+    finally:
+        with _changing, _overriding():
+            for override, router in routers.items():
+                if override.is_registered:
+                    override.attach(router)
+                else:
+                    override.register(override.gate.libraries if override.gate else None)
 
 
 def may_remove_kernels() -> bool:

@@ -89,6 +89,20 @@ def _set(session: Session | None) -> None:
         _apply()
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Stock PyTorch for one block, which must not change the settings. gems keeps its routes meanwhile."""
+    with _lock:
+        attention_dropout.install(None, ())
+    try:
+        with overrides.lifted():
+            yield
+    finally:
+        with _lock:
+            if session := active():
+                attention_dropout.install(session.router, session.policy.operators)
+
+
 def enable(
     backend: str | None = None,
     *,

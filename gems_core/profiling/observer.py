@@ -134,7 +134,7 @@ class Observer:
         # The last window also holds the program's exit.
         progress = None if is_last else self._progress_in_the_window()
         if tracer := self._tracer:
-            trace = tracer.stop()
+            trace = tracer.stop(detach=not (self._marker or is_last))
             self.is_over |= trace.ended_in_a_call
             window = self._window(trace, is_last)
             window.progress = progress

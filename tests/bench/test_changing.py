@@ -45,19 +45,27 @@ def priced(bench_machine):
     return make
 
 
-def test_gems_meets_each_timed_input_for_the_first_time_between_two_passes_of_stock(priced):
-    work, history = priced(lambda *call: (0, 10))
+@pytest.mark.parametrize(("us", "turns"), [(10, [range(5, 11)]), (40_000, [(5, 6, 7), (8, 9, 10)])])
+def test_gems_meets_each_timed_input_for_the_first_time_between_two_passes_of_stock(priced, us, turns):
+    work, history = priced(lambda *call: (0, us))
     measured("call/priced", work)
     warm_up, timed = [2, 3, 4], [5, 6, 7, 8, 9, 10]
     passes = [
         (warm_up[:2], False),
         (warm_up[:2], True),
-        (warm_up + timed + timed, False),
-        (warm_up + timed, True),
-        (timed, False),
+        (warm_up + timed, False),
+        (warm_up, True),
+        *((turn, served) for turn in turns for served in (False, True, False)),
         (timed, True),
     ]
     assert history == [(length, served) for lengths, served in passes for length in lengths]
+
+
+def test_a_host_that_halves_its_speed_for_seconds_at_a_time_hardly_moves_a_round(priced, monkeypatch):
+    monkeypatch.setattr(measure_changing, "ROUND_INPUTS", 6)
+    work, history = priced(lambda *call: (100_000 * (1 + len(history) // 16 % 2), 0))
+    result = measured("call/priced", work).result("gems")
+    assert result.round_speedups == pytest.approx([1, 1, 1], abs=0.08)
 
 
 def test_planning_for_a_new_size_counts_and_stocks_first_call_does_not(priced):

@@ -11,6 +11,7 @@ import torch
 import gems_core as gems
 from gems_core._compat import torch_dispatcher
 from gems_core.dispatch import overrides
+from gems_core.dispatch.session import paused
 
 pytestmark = [
     pytest.mark.usefixtures("removable"),
@@ -165,3 +166,25 @@ def test_entering_and_leaving_a_block_leaks_nothing(either_runner, monkeypatch):
         assert blocks(20) - before < 20 * 200
     finally:
         tracemalloc.stop()
+
+
+def test_a_pause_gives_stock_every_call_and_keeps_the_gates_routes(driver, x, python_entries):
+    with gems.use("acme", ops="flip"):
+        x.flip(0), x.flip(0)
+        launches = driver.launches
+        with paused(), gems.record() as log:
+            stock = x.flip(0)
+        assert not log.calls and driver.launches == launches
+        with python_entries() as entries:
+            served = x.flip(0)
+    assert not entries and driver.launches == launches + 1 and torch.equal(served, stock)
+
+
+def test_a_pause_while_a_thread_runs_leaves_the_overrides_idle_and_then_serving(driver, x, monkeypatch):
+    monkeypatch.setattr(overrides, "_other_threads_busy", lambda: True)
+    with gems.use("acme", ops="flip"), gems.record() as log:
+        with paused():
+            x.flip(0)
+        assert not log.calls
+        x.flip(0)
+    assert [call.outcome for call in log.calls] == ["served"]

@@ -1,5 +1,6 @@
 """A make-believe device: torch's real trace of the calls on the CPU, with kernels on a simulated clock."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -104,7 +105,9 @@ def device(monkeypatch):
     ends = {"_enable_profiler": fake.enable_profiler, "_disable_profiler": fake.disable_profiler}
     monkeypatch.setattr(torch_profiler, "_autograd", SimpleNamespace(**vars(_autograd) | ends))
     monkeypatch.setattr(torch_profiler, "_activity", lambda device_type: ProfilerActivity.CPU)
-    monkeypatch.setattr(torch_profiler, "time", SimpleNamespace(perf_counter=lambda: fake.now / 1e6))
+    monkeypatch.setattr(
+        torch_profiler, "time", SimpleNamespace(**vars(time) | {"perf_counter": lambda: fake.now / 1e6})
+    )
     monkeypatch.setattr(torch.cpu, "synchronize", fake.synchronize)
     monkeypatch.setattr(observer, "monotonic", lambda: fake.now / 1e6)
     monkeypatch.setattr(routes, "run", run)

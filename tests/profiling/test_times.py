@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import threading
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -76,6 +78,39 @@ def test_the_time_that_tracing_costs_the_host_is_not_taken_for_the_programs(
     monkeypatch.setattr(torch.cpu, "memory_stats", lambda: stats, raising=False)
     profile, _, _ = profile_of(device, step)
     assert (profile.gain, profile.busy) == pytest.approx((gain, busy), abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "asked", "detaches"),
+    [("13.0", None, True), ("12.6", "1", True), ("13.0", "0", False), ("12.4", None, False)],
+)
+def test_nvidias_tracer_is_detached_only_on_request_and_before_the_program_goes_on(
+    cuda, asked, detaches, device, monkeypatch
+):
+    def as_kineto(usual):
+        def call(*args):
+            if os.environ.get("TEARDOWN_CUPTI") == "1":
+                called.clear()
+                threads.append(threading.Thread(target=called.wait, daemon=True))
+                threads[-1].start()
+            return usual(*args)
+
+        return call
+
+    called, threads = threading.Event(), []
+    for name in ("_prepare_profiler", "_disable_profiler"):
+        monkeypatch.setattr(
+            torch_profiler._autograd, name, as_kineto(getattr(torch_profiler._autograd, name))
+        )
+    monkeypatch.setattr(torch.cuda, "synchronize", called.set)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(os, "environ", {"TEARDOWN_CUPTI": asked} if asked else {})
+
+    torch_profiler.Tracer("cuda", ops=True).stop()
+    assert not threads
+    torch_profiler.Tracer("cuda", ops=False).stop(detach=True)
+    assert [thread.is_alive() for thread in threads] == [False] * detaches
+    assert os.environ.get("TEARDOWN_CUPTI") == asked
 
 
 def test_rows_have_each_operators_time_and_saving_and_the_gain_is_their_sum(device, convolve):
