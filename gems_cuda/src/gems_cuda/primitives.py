@@ -7,6 +7,8 @@ from gems_core.plugin import Decline
 KEEPS_SUBNORMALS_FROM = (3, 6)
 
 RECIPROCAL = "rcp.approx.ftz.f32 $0, $1;"
+SIGN_BITS = "shr.s32 $0, $1, 31;"
+_SIGN = f"tl.inline_asm_elementwise({SIGN_BITS!r}, '=r,r', [{{0}}], tl.int32, True, 1)"
 
 _OWN = {
     # A mask guards a load here, and a load stays wide under one that is uniform over each vector.
@@ -14,6 +16,8 @@ _OWN = {
     # Triton's quickest division takes several times as many instructions.
     "fast_reciprocal.float32": f"tl.inline_asm_elementwise({RECIPROCAL!r}, '=r,r', [{{0}}], "
     "tl.int32, True, 1).to(tl.float32, bitcast=True)",
+    # ptxas takes the result of its own `abs` to be positive, though that of the least int32 is not.
+    "abs.int32": f"({{0}} ^ {_SIGN}) - {_SIGN}",
 }
 # Stock's random numbers are made with these very instructions.
 _FAST = {f"fast_{name}.float32": f"libdevice.fast_{name}f({{0}})" for name in ("log", "sin", "cos")}

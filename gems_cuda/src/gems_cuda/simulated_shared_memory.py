@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gems_cuda.primitives import RECIPROCAL
+from gems_cuda.primitives import RECIPROCAL, SIGN_BITS
 
 _LAST_BYTES = re.compile(
     r".*%dynamic_smem_size; sub\.s32 (\w+), \1, (\d+);.*global_smem; add\.s32 \$0, \$0, \1; \}"
@@ -42,6 +42,8 @@ class SharedMemory:
         """The 32-bit result of one piece of inline assembly."""
         if text == RECIPROCAL:
             return np.reciprocal(operands[0]).view(np.int32)
+        if text == SIGN_BITS:
+            return operands[0] >> 31
         if match := _LAST_BYTES.fullmatch(text):
             if int(match[2]) != self._block.size:
                 raise ValueError(
