@@ -15,7 +15,7 @@ from gems_core.bench.timing import Device, Scope
 from gems_core.bench.whole_steps import WholeStep
 
 # As `measure.ROUNDS`. A round holds several steps, so that the host runs ahead of the device as in training.
-ROUNDS = (3, 0.6, 8.0)
+ROUNDS = (3, 0.6, 30.0)
 
 
 def stages(row: Row, name: str, subject: BenchSubject, device: Device) -> Iterator[None]:
