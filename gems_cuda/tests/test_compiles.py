@@ -11,11 +11,12 @@ from gems_core.bench.workloads import build, select
 from gems_core.conformance import compile_cases
 from gems_core.conformance.compiling import compile_all
 from gems_core.direct.explain import chosen_plans
+from gems_core.fusion.plugin import AS_WRITTEN, fused
 from gems_core.plugin import Copy, Gather, Scatter, Truth
 from gems_core.problems import layout
 from gems_core.runtime.offline import variants
 from gems_cuda.driver import DRIVER
-from gems_cuda.plans import KERNELS
+from gems_cuda.plans import KERNELS, stored
 
 SM_90 = ("cuda", 90, 32)
 WORKLOADS = select(["core", "family", "odd"]) + select(["random"], ["index_reduce"])
@@ -111,3 +112,32 @@ def test_a_row_is_only_totalled_in_the_layout_that_it_is_loaded_in(name):
     loaded = re.findall(r"tt\.load .*(#blocked\d*)>", binary.asm["ttgir"])
     totalled = re.findall(r"\}\) : \(tensor<\w+, (#blocked\d*)>\)", binary.asm["ttgir"])
     assert totalled and set(totalled) == set(loaded)
+
+
+def fused_binaries(program):
+    tensors = [torch.empty(512, size, dtype=torch.float16) for size in (256, 1)]
+    with gems.use("cuda", simulate=True, profile="h100"):
+        explanation = gems.explain(fused, tensors, [], program, AS_WRITTEN)
+    return [binary.asm["cubin"] for binary in compile_all(chosen_plans(explanation), SM_90)]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "y0=sum.dim_IntList(x0,[1],True);y1=add.Tensor(y0,x1);y2=sin(y1);y3=add.Tensor(y2,y0);y1,y2,y3",
+        "y0=mul.Tensor(x0,x0);y1=div.Tensor(x1,y0);y2=mul.Tensor(y1,x1);y3=rsqrt(y2);y4=add.Tensor(y3,1);"
+        "y5=sin(y4);y6=mul.Tensor(y5,x1);y7=add.Tensor(y6,1);y3,y5,y6,y7",
+    ],
+    ids=["reduce", "map"],
+)
+def test_outputs_that_are_made_from_each_other_compile(program):
+    """Triton 3.6 fails on these unless they are stored through copies."""
+    assert fused_binaries(program)
+
+
+def test_storing_through_a_copy_takes_no_instruction(monkeypatch):
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
+    program = "y0=mul.Tensor(x0,x0);y1=add.Tensor(y0,x0);y0,y1"
+    with_copies = fused_binaries(program)
+    monkeypatch.setattr(stored, "through_copies", lambda body, count: body)
+    assert with_copies == fused_binaries(program) != []

@@ -19,7 +19,7 @@ from gems_core.plugin import (
     is_contiguous,
 )
 from gems_cuda.kernels import maps
-from gems_cuda.plans import tiling, views
+from gems_cuda.plans import stored, tiling, views
 from gems_cuda.plans.tiling import VECTOR_BYTES, WARP, Space
 
 TRANSPOSED = "cuda.map_transposed"
@@ -61,7 +61,7 @@ def streaming(problem: Map, hardware: Hardware, config: Config) -> Launch:
         "scalars": body_scalars(problem),
         "total": problem.elements,
         "axes": views.axes(problem.shape),
-        "BODY": problem.body,
+        "BODY": stored.through_copies(problem.body, len(problem.outputs)),
         "RAGGED": is_ragged,
         "WIDE": problem.wide,
         "BLOCK": block,
@@ -150,7 +150,7 @@ def plan_transposed(problem: Map, hardware: Hardware, config: Config) -> Plan | 
         "across": across,
         "inner": inner,
         "planes": views.axes(planes),
-        "BODY": problem.body,
+        "BODY": stored.through_copies(problem.body, len(problem.outputs)),
         "READ": whole(axis),
         "WRITE": whole(-1),
         "WIDE": problem.wide,

@@ -11,6 +11,7 @@ from gems_core.plugin import (
     Launch,
     Plan,
     Reduce,
+    Steps,
     View,
     body_scalars,
     ceil_div,
@@ -18,7 +19,7 @@ from gems_core.plugin import (
     split_rows,
 )
 from gems_cuda.kernels import reductions
-from gems_cuda.plans import maps, reduction_tiles, tiling, views
+from gems_cuda.plans import maps, reduction_tiles, stored, tiling, views
 from gems_cuda.plans.reduction_tiles import Tile, joining
 from gems_cuda.plans.tiling import Shape, Space
 
@@ -89,6 +90,14 @@ def access(view: View, along: int, group: Shape, strides: Shape, is_fast: bool, 
     return "aligned" if not is_fast else "unit" if len(group) == 1 else "run"
 
 
+def _steps(problem: Reduce, tile: Tile) -> Steps:
+    steps = problem.steps(tile.axis, tile.depth if problem.column_sums or not tile.registers else 1)
+    return steps._replace(
+        row=stored.through_copies(steps.row, len(problem.row_outputs)),
+        element=stored.through_copies(steps.element, len(problem.outputs)),
+    )
+
+
 def _arguments(problem: Reduce, tile: Tile) -> dict[str, Any]:
     split = len(problem.kept)
     along = -1 if tile.axis else split - 1
@@ -115,7 +124,7 @@ def _arguments(problem: Reduce, tile: Tile) -> dict[str, Any]:
         "length": problem.length,
         "kept": views.axes(problem.kept),
         "reduced": views.axes(problem.reduced),
-        "STEPS": problem.steps(tile.axis, tile.depth if problem.column_sums or not tile.registers else 1),
+        "STEPS": _steps(problem, tile),
         "AXIS": tile.axis,
         "VECTOR": tile.vector,
         "WIDE": problem.wide,
