@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd.descriptors import (
     SubclassGetAttrAOTInput,
     SubclassGetAttrAOTOutput,
 )
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
@@ -71,6 +72,7 @@ def with_autograd(
         # The backward pass reads the process's own setting, and takes None for a list of donated buffers.
         if (context := TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []
+            _take_views_once(context.fw_metadata)
         return _boxed(passes.rewrite(graph).forward)
 
     def inference_compiler(graph: GraphModule, inputs: Any) -> Callable[[list[Any]], Any]:
@@ -85,6 +87,17 @@ def with_autograd(
     )
     with config.patch({**_SETTINGS, "guess_tangent_strides_as_outputs": keeps_strides}):
         return Traced(without_unused_gradients(backend(module, examples), sources), updated)
+
+
+def _take_views_once(metadata: ViewAndMutationMeta) -> None:
+    """Of two results such as ``y.t()`` and ``y.t().detach()``, AOTAutograd makes the second from the first.
+
+    It would replay the second's views on the first, which has them already, and so transpose it twice.
+    """
+    for result in metadata.output_info:
+        is_of_a_result = result.output_type is OutputType.alias_of_intermediate_base_is_user_output
+        if is_of_a_result and not result.requires_grad and result.view_meta_sequence:
+            result.view_meta_sequence.sequence = []
 
 
 def _updated(module: GraphModule) -> set[int | None]:

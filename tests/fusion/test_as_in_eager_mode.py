@@ -139,6 +139,17 @@ def test_an_expanded_result_gets_its_gradient(compare):
     compare(lambda self, x: (self.linear(x) * 2).tanh().expand(2, 3, 4), use)
 
 
+@pytest.mark.parametrize("view", [lambda y: y.t(), lambda y: y.unsqueeze(1)])
+@pytest.mark.parametrize("count", [1, 2], ids=["unused", "returned"])
+def test_a_view_that_is_a_result_may_also_be_detached(view, count, calls):
+    def function(x):
+        y = view((x * 2).tanh())
+        return (y, y.detach())[:count]
+
+    x = X[:, :3].clone().requires_grad_()
+    assert_close(torch.compile(function, backend="gems", dynamic=False)(x), function(x))
+
+
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::2], lambda x: x[:1].expand(3, 4)])
 def test_an_input_may_be_changed_where_eager_mode_saves_none_of_it(view, compare):
     def use(module):
