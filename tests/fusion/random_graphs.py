@@ -47,8 +47,8 @@ BINARY = (
     "torch.add({x}, {y}, alpha=2)",
     # A comparison of computed values could go either way after one rounding, so masks come from inputs.
     "torch.where(given[0].flatten()[:1] > 0, {x}, {y})",
-    "torch.where({mask}, {x}, {y})",
-    "({x} + {y}).masked_fill({mask}, 2.0)",
+    "torch.where(mask, {x}, {y})",
+    "({x} + {y}).masked_fill(mask, 2.0)",
 )
 VIEWS = (
     "{x}.transpose({dim}, -1)",
@@ -158,7 +158,6 @@ class Graph:
         line = draw.choice(draw.choice(self.kinds)).format(
             x=f"v{x}",
             y=f"v{y}",
-            mask="mask",
             dim=dim - draw.choice((0, len(shape))),
             start=start,
             length=draw.randint(1, shape[dim] - start),

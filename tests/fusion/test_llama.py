@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
 import gems_core as gems
 from gems_core._compat.triton_compile import compile_offline
@@ -11,6 +10,8 @@ from gems_core.conformance.models.runner import check_step
 from gems_core.conformance.subject import Subject
 from gems_core.direct.explain import chosen_plans
 from gems_core.runtime.offline import variants
+
+from .tiny import traced_graphs
 
 transformers = pytest.importorskip("transformers")
 
@@ -40,14 +41,14 @@ def test_generation_gives_the_same_tokens_with_one_trace_for_all_layers():
     def generated(length):
         return model.generate(prompt, min_new_tokens=length, max_new_tokens=length, pad_token_id=0)
 
-    expected, before = generated(4), counters["stats"]["unique_graphs"]
+    expected, before = generated(4), traced_graphs()
     gems.fuse(model)
     with gems.use("interpreter", exclude="matmul attention order indexing"), gems.record() as log:
         generated(2)
-        traced = counters["stats"]["unique_graphs"]
+        traced = traced_graphs()
         assert torch.equal(generated(4), expected)
     # The rotary table, the last norm and a layer's four stretches, for the prompt and for one token.
-    assert counters["stats"]["unique_graphs"] == traced <= before + 2 * 6
+    assert traced_graphs() == traced <= before + 2 * 6
     assert {call.outcome for call in log.calls if call.op.startswith("fuse")} == {"served"}
 
 

@@ -97,25 +97,21 @@ def test_a_class_out_of_range_is_an_error(calls):
         fused([floats(2, 70), torch.tensor([0, 70])], [], LOSS, AS_WRITTEN)
 
 
-def test_a_call_that_no_kernel_takes_runs_operator_by_operator(calls):
-    z = torch.tensor([1 + 2j, 3j])
-    (result,) = fused([z], [], "y0=clone(x0);y1=neg(y0);y1", AS_WRITTEN)
-    assert result.tolist() == [-1 - 2j, -3j]
+def test_a_call_that_no_kernel_takes_runs_operator_by_operator_and_leaves_no_cycle(calls):
+    gc.disable()
+    try:
+        (result,) = fused([torch.tensor([1 + 2j, 3j])], [], "y0=clone(x0);y1=neg(y0);y1", AS_WRITTEN)
+        assert result.tolist() == [-1 - 2j, -3j]
+        held = weakref.ref(result)
+        del result
+        assert held() is None
+    finally:
+        gc.enable()
     assert [(call.op, call.outcome) for call in calls] == [
         ("clone", "served"),
         ("neg", "cannot"),
         ("fused", "cannot"),
     ]
-
-
-def test_such_a_call_holds_no_tensor_for_the_collector(calls):
-    z = torch.tensor([1 + 2j, 3j])
-    gc.disable()
-    try:
-        held = weakref.ref(fused([z], [], "y0=clone(x0);y1=neg(y0);y1", AS_WRITTEN)[0])
-        assert held() is None
-    finally:
-        gc.enable()
 
 
 def test_verification_finds_a_wrong_merge(monkeypatch, tmp_path):

@@ -10,7 +10,6 @@ from types import MethodType
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import gems_core as gems
@@ -18,7 +17,7 @@ from gems_core._compat import dynamo
 from gems_core.dispatch import overrides
 from gems_core.fusion.parts import Role, roles
 
-from .tiny import WIDTH, Block, Cache, Tiny, step, tokens
+from .tiny import WIDTH, Block, Cache, Tiny, step, tokens, traced_graphs
 
 EXPECTED = step(Tiny())
 
@@ -31,10 +30,6 @@ def fused_calls(calls):
 
 def reasons(calls):
     return {call.reason for call in calls if call.op == "fuse"}
-
-
-def traced_graphs():
-    return counters["stats"]["unique_graphs"]
 
 
 def test_blocks_and_the_loss_are_fused_and_traced_once_for_all_lengths(calls):

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 WIDTH, WORDS = 8, 11
@@ -55,6 +56,10 @@ class Tiny(nn.Module):
 
 def tokens(length=5):
     return torch.arange(2 * length).view(2, length) % WORDS
+
+
+def traced_graphs():
+    return counters["stats"]["unique_graphs"]
 
 
 def step(model, length=5, **arguments):
