@@ -211,15 +211,19 @@ def check(seed, device, **settings):
     fused = torch.compile(
         with_own_frame(graph.function()), backend="gems", dynamic=is_dynamic, fullgraph=True
     )
+    # Before gems is on: a device's backward pass has a thread of its own, which `stock_only` does not reach.
+    references = {}
+    for factor in (1, 2, 3) if is_dynamic else (1,):
+        graph.repeat_inputs(factor)
+        try:
+            references[factor] = [graph.results(graph.function(), device, exact) for exact in (False, True)]
+        except (RuntimeError, IndexError, ValueError):
+            assert factor > 1
+            break  # The graph names a size.
     with gems.use(routing="always", **settings), gems.record() as log:
-        for factor in (1, 2, 3) if is_dynamic else (1,):
-            try:
-                with stock_only():
-                    graph.repeat_inputs(factor)
-                    exact, eager = (graph.results(graph.function(), device, exact) for exact in (True, False))
-            except (RuntimeError, IndexError, ValueError):
-                assert factor > 1
-                break  # The graph names a size.
+        for factor, (eager, exact) in references.items():
+            with stock_only():
+                graph.repeat_inputs(factor)
             _compare(graph, graph.results(fused, device), eager, exact, f"graph {seed}, times {factor}")
     return [call for call in log.calls if call.op == "fused"]
 
