@@ -43,6 +43,8 @@ _DYNAMO_SETTINGS = {
     "optimize_ddp": False,
     # It would raise another error, and on a GPU leave the device unusable.
     "rewrite_assert_with_torch_assert": False,
+    # Its marks for the profiler would add two Python calls to each run of a graph.
+    "record_runtime_overhead": False,
 }
 # Sizes that are equal by chance in the first batch must not be taken to be equal always.
 _SHAPE_SETTINGS = {"use_duck_shape": False}
