@@ -30,13 +30,14 @@ from gems_cuda.plans import (
     scans,
     scatter_atomic,
     segments,
+    settings,
     slabs,
     small_tables,
     sorts,
     truths,
 )
 
-KERNELS = (
+_KERNELS = (
     Kernel(copies.TRANSPOSE, Copy, copies.plan_transpose, space=copies.transpose_space),
     Kernel("cuda.copy", Copy, copies.plan_stream, space=copies.stream_space),
     Kernel(gathers.STAGED, Gather, gathers.plan_staged, space=gathers.staged_space),
@@ -62,3 +63,4 @@ KERNELS = (
     Kernel("cuda.sort", Sorting, sorts.plan, space=sorts.space),
     Kernel(radix.NAME, Sorting, radix.plan, space=radix.space),
 )
+KERNELS = tuple(map(settings.checked, _KERNELS))
