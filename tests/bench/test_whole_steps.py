@@ -75,11 +75,12 @@ def test_a_wrong_gradient_is_never_timed_even_behind_dropout(whole_steps_machine
 
 
 def test_a_peer_may_draw_other_dropout_masks(whole_steps_machine, monkeypatch):
-    def draw_first(model):
-        model.register_forward_pre_hook(lambda *_: torch.rand(9)[:0].tolist() or None)
+    def draw(*_):
+        torch.rand(9)
 
     workloads.SETS["models"]["whole/small"] = partial(workloads.SETS["models"]["whole/small"], 0.5)
-    monkeypatch.setitem(PEERS, "other", Contender(change=draw_first))
+    other = Contender(change=lambda model: model.register_forward_pre_hook(draw))
+    monkeypatch.setitem(PEERS, "other", other)
     result = measured("other").result("other")
     assert result.us and result.deviation > 0.1
 

@@ -12,7 +12,7 @@ from gems_core.bench.workloads import SETS, build, select
 from gems_core.errors import ConfigError
 
 
-def test_names_are_unique_and_lower_case():
+def test_names_are_unique_in_any_case():
     names = select(["all"])
     assert len({name.lower() for name in names}) == len(names) == sum(map(len, SETS.values()))
     assert [len(SETS[key]) for key in workloads.DEFAULT_SETS] == [33, 20, 20, 5]

@@ -1,5 +1,6 @@
 """Replaying a layout on made-up data, with real kernels and a stand-in for the clock alone."""
 
+import copy
 import pickle
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ def layouts_of(op, *calls):
 
 @pytest.fixture
 def replayed(monkeypatch):
-    """Gives the answer, and the arguments that stock got. Its times are the given ones, stock's first."""
+    """Gives the answer, and stock's arguments with a copy from before its call. `times` has stock's first."""
 
     def replayed(layout, seen_us, *times):
         remaining, given, usual = iter(times), [], replay.call_stock
@@ -32,7 +33,7 @@ def replayed(monkeypatch):
             return next(remaining)
 
         def call_stock(overload, args, kwargs):
-            given.append(args)
+            given.append((args, copy.deepcopy(args)))
             return usual(overload, args, kwargs)
 
         monkeypatch.setattr(replay, "call_stock", call_stock)
@@ -47,9 +48,10 @@ def replayed(monkeypatch):
 def test_a_call_keeps_its_strides_and_an_update_in_place_is_undone(replayed):
     x, y = torch.ones(6, 4).t(), torch.ones(6, dtype=torch.float16)
     (layout,) = layouts_of("mul", lambda: x.mul_(y))
-    saved, [(first, second)] = replayed(layout, 100, 130, 100)
+    saved, [((first, second), (before, _))] = replayed(layout, 100, 130, 100)
     assert saved == 30 and (first.stride(), second.dtype) == (x.stride(), y.dtype)
-    assert not torch.equal(first, x)
+    assert not torch.equal(before, x)
+    assert torch.equal(first, before) and not torch.equal(first * second, before)
 
 
 def test_numbers_that_change_at_each_step_share_a_layout_but_special_ones_do_not():

@@ -136,7 +136,7 @@ def test_rows_have_each_operators_time_and_saving_and_the_gain_is_their_sum(devi
     data = json.loads(profile.to_json())
     assert (data["format"], data["version"], data["gain"]) == ("gems-profile", 1, profile.gain)
     drawn = chart.draw(profile, "svg").decode()
-    assert ElementTree.fromstring(drawn) is not None
+    assert ElementTree.fromstring(drawn).tag.endswith("svg")
     assert all(words in drawn for words in ("acme::convolve", "saved against stock", "Expected gain: 1.2"))
 
 
