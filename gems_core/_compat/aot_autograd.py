@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -93,11 +94,12 @@ def _take_views_once(metadata: ViewAndMutationMeta) -> None:
     """Of two results such as ``y.t()`` and ``y.t().detach()``, AOTAutograd makes the second from the first.
 
     It would replay the second's views on the first, which has them already, and so transpose it twice.
+    With none to replay, it goes by the second's strides and dtype.
     """
-    for result in metadata.output_info:
+    for position, result in enumerate(metadata.output_info):
         is_of_a_result = result.output_type is OutputType.alias_of_intermediate_base_is_user_output
-        if is_of_a_result and not result.requires_grad and result.view_meta_sequence:
-            result.view_meta_sequence.sequence = []
+        if is_of_a_result and not result.requires_grad:
+            metadata.output_info[position] = replace(result, view_meta_sequence=None)
 
 
 def _updated(module: GraphModule) -> set[int | None]:

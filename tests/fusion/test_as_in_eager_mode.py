@@ -150,6 +150,16 @@ def test_a_view_that_is_a_result_may_also_be_detached(view, count, calls):
     assert_close(torch.compile(function, backend="gems", dynamic=False)(x), function(x))
 
 
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y.t(), lambda y: y[1:]])
+def test_a_result_may_also_be_viewed_as_another_dtype(view, calls):
+    def function(x):
+        y = view(x * 2 + 1)
+        return y, y.view(torch.int32)
+
+    x = X[:, :3].clone().requires_grad_()
+    assert_close(torch.compile(function, backend="gems", dynamic=False)(x), function(x), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::2], lambda x: x[:1].expand(3, 4)])
 def test_an_input_may_be_changed_where_eager_mode_saves_none_of_it(view, compare):
     def use(module):
