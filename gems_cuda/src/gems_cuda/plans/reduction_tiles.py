@@ -53,7 +53,6 @@ def choose(problem: Reduce, hardware: Hardware, config: Config) -> Tile:
         tile = _with_columns(problem)
     else:
         tile = _columns(problem, hardware) if _is_across(problem) else _rows(problem)
-    tile = tile._replace(**config.get("tile", {}))
     return (
         tile._replace(depth=config.get("loads", tile.depth))
         if tile.registers and not problem.column_sums

@@ -7,7 +7,7 @@ from typing import Any
 
 from gems_core.plugin import Config, ConfigError, Decline, Hardware, Kernel, Plan
 
-_NOT_COUNTS = frozenset({"kernel", "policy", "tile"})
+_NOT_COUNTS = frozenset({"kernel", "policy"})
 _MAY_BE_ZERO = frozenset({"slice_bytes"})
 
 
