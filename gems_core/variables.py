@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gems_core.errors import ConfigError
 
@@ -83,3 +83,16 @@ def share(argument: bool | float | None, name: str) -> float:
     raise ConfigError(
         f"unknown {name} setting {value!r} (from {origin}); give on, off or a share from 0 to 1, such as 0.01"
     )
+
+
+@contextlib.contextmanager
+def with_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for one block."""
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _autograd, _profiler
 
+from gems_core.variables import with_variable
+
 marked = _profiler._RecordFunctionFast
 """A block that the trace shows as a call of this name. Kernels launched in it are linked to it."""
 
@@ -108,7 +110,7 @@ class Tracer:
         activities = {_profiler.ProfilerActivity.CPU} if ops else set()
         activities |= {_activity(device_type)} if device_type else set()
         # Kineto reads its level once, and below 6 it may print a line for each start and stop.
-        with _variable(_LOG_LEVEL, os.environ.get(_LOG_LEVEL, "6")), _variable(_TEARDOWN, "0"):
+        with with_variable(_LOG_LEVEL, os.environ.get(_LOG_LEVEL, "6")), with_variable(_TEARDOWN, "0"):
             _autograd._prepare_profiler(config, activities)
         # Without the program's own ranges, which may stay open across many traces.
         _autograd._enable_profiler(config, activities, {_profiler.RecordScope.FUNCTION})  # type: ignore[call-arg]
@@ -126,7 +128,7 @@ class Tracer:
                 with contextlib.suppress(RuntimeError):  # A lost device is for the program to find.
                     torch.get_device_module(self._device_type).synchronize()
             self._ended = time.perf_counter()
-            with _detaching_cupti() if detach and self._can_detach() else _variable(_TEARDOWN, "0"):
+            with _detaching_cupti() if detach and self._can_detach() else with_variable(_TEARDOWN, "0"):
                 # A handler that became due in this long call would run before an assignment could.
                 self._results.extend(itertools.starmap(_autograd._disable_profiler, [()]))
         (result,) = self._results
@@ -144,7 +146,7 @@ class Tracer:
 def _detaching_cupti() -> Iterator[None]:
     """Kineto starts a thread, which waits for a call to CUDA. A trace begun before it ends stays empty."""
     threads = _thread_ids()
-    with _variable(_TEARDOWN, "1"):
+    with with_variable(_TEARDOWN, "1"):
         yield
         started, deadline = _thread_ids() - threads, time.monotonic() + _DETACHING_S
         with contextlib.suppress(RuntimeError):  # A lost device is for the program to find.
@@ -253,15 +255,3 @@ def stored_bytes(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtyp
 
 def _activity(device_type: str) -> Any:
     return None if device_type == "cpu" else getattr(_profiler.ProfilerActivity, device_type.upper(), None)
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before

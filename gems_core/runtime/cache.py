@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable
 from typing import TypeVar
 
 from gems_core._compat import triton_compile
 from gems_core.interrupts import raise_if_interrupt
+from gems_core.variables import with_variable
 
 Result = TypeVar("Result")
-_VARIABLE = "TRITON_CACHE_DIR"
 
 
 def with_writable_cache(compile_kernel: Callable[[], Result]) -> Result:
@@ -21,11 +20,5 @@ def with_writable_cache(compile_kernel: Callable[[], Result]) -> Result:
     except OSError as error:
         raise_if_interrupt(error)
         with triton_compile.lock, tempfile.TemporaryDirectory(prefix="gems-") as folder:
-            usual, os.environ[_VARIABLE] = os.environ.get(_VARIABLE), folder
-            try:
+            with with_variable("TRITON_CACHE_DIR", folder):
                 return compile_kernel()
-            finally:
-                if usual is None:
-                    del os.environ[_VARIABLE]
-                else:
-                    os.environ[_VARIABLE] = usual
