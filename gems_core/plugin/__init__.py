@@ -44,7 +44,7 @@ from gems_core.plugin.pointwise_operators import pointwise
 from gems_core.plugin.promotion import Promotion
 from gems_core.plugin.reduce_builder import ReduceBuilder
 from gems_core.plugin.schemas import with_forms
-from gems_core.plugin.sizing import ceil_div, next_power_of_2, word_dtype
+from gems_core.plugin.sizing import at_most, ceil_div, next_power_of_2, word_dtype
 from gems_core.problems import (
     Attention,
     AttentionBackward,
@@ -120,6 +120,7 @@ __all__ = [
     "Truth",
     "Unavailable",
     "View",
+    "at_most",
     "attention_backward_launches",
     "attention_launches",
     "bits_of",

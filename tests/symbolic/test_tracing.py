@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import triton
 
-from gems_core.plugin import ceil_div, gcd, next_power_of_2, specialize
+from gems_core.plugin import at_most, ceil_div, gcd, next_power_of_2, specialize
 from gems_core.symbolic import Tape, Template
 
 SIZES = [*range(20), 63, 64, 65, 1000, 2**31 - 1, 2**31, 2**40]
@@ -59,6 +59,11 @@ FOLLOWED = {
     "containers": lambda n: {"tile": Tile(n + 1), "copy": copy.deepcopy([n]), "none": n is None or n == "x"},
     "few values": lambda n: (specialize(n % 2) * [0], {1: "a", 2: "b"}[gcd(n, 2)], n),
 }
+
+
+def test_one_template_serves_both_sides_of_a_limit():
+    template = traced(at_most, 5, 64)
+    assert all(template.instantiate([n, limit]) == min(n, limit) for n in SIZES for limit in SIZES)
 
 
 @pytest.mark.parametrize("name", FOLLOWED)

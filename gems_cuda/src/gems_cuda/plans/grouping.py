@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gems_core.plugin import Config, Hardware, Launch, Pointer, Scatter, Scratch, Sort, ceil_div
+from gems_core.plugin import Config, Hardware, Launch, Pointer, Scatter, Scratch, Sort, at_most, ceil_div
 from gems_cuda.kernels import buckets
 from gems_cuda.plans import tiling
 from gems_cuda.plans.tiling import Shape
@@ -82,10 +82,9 @@ def _bucket(problem: Scatter, hardware: Hardware, phase: Any, programs: int, **a
 
 def _checkers(problem: Scatter, hardware: Hardware) -> int:
     """No more than run at once, since a few left for a second wave would double the time."""
-    counters = min(problem.targets, problem.updates * _MOST_TARGETS_PER_UPDATE)
-    return min(
-        ceil_div(max(problem.updates, counters), _BUCKET_BLOCK), hardware.compute_units * 3, _MAX_CHECKERS
-    )
+    counters = at_most(problem.targets, problem.updates * _MOST_TARGETS_PER_UPDATE)
+    wanted = ceil_div(max(problem.updates, counters), _BUCKET_BLOCK)
+    return at_most(wanted, min(hardware.compute_units * 3, _MAX_CHECKERS))
 
 
 def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Config) -> list[Launch | Sort]:
@@ -106,7 +105,7 @@ def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
     args = {name: check.args[name] for name in names} | {
         "shares": Scratch("shares", torch.int32, _MAX_CHECKERS)
     }
-    grid = (min(ceil_div(bucket_count, _BUCKET_BLOCK), _MAX_CHECKERS),)
+    grid = (at_most(ceil_div(bucket_count, _BUCKET_BLOCK), _MAX_CHECKERS),)
     measure, allot = (
         Launch(buckets.allot, grid, {**args, "measuring": flag}, tiling.options(8)) for flag in (1, 0)
     )
@@ -116,7 +115,7 @@ def _counting(problem: Scatter, edges: Scratch, hardware: Hardware, config: Conf
 def _passes(problem: Scatter, hardware: Hardware) -> int:
     """Each costs a read of the keys and ranks, and should write no more edges than stay in the cache."""
     edge_bytes = problem.updates * torch.int64.itemsize
-    return min(ceil_div(edge_bytes * 3 // 2, hardware.cache_bytes or edge_bytes * 2), _MOST_PASSES)
+    return at_most(ceil_div(edge_bytes * 3 // 2, hardware.cache_bytes or edge_bytes * 2), _MOST_PASSES)
 
 
 def _sorting(problem: Scatter, edges: Scratch, hardware: Hardware) -> list[Launch | Sort]:

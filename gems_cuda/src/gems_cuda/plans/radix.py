@@ -16,6 +16,7 @@ from gems_core.plugin import (
     Scratch,
     Sorting,
     View,
+    at_most,
     ceil_div,
     contiguous_strides,
     strided,
@@ -110,7 +111,7 @@ def _with_shared_memory(kernel: Any, grid: tuple[int], args: dict[str, Any], siz
 def _find_extremes(problem: Sorting) -> tuple[list[Launch], Scratch]:
     """Find the least and the largest key. Wide integers are often indices, whose high bytes need no pass."""
     dtype = problem.source.dtype
-    programs = min(problem.rows * ceil_div(problem.length, _EXTREMES_TILE), _EXTREMES_PROGRAMS)
+    programs = at_most(problem.rows * ceil_div(problem.length, _EXTREMES_TILE), _EXTREMES_PROGRAMS)
     partial, extremes = Scratch("partial_extremes", dtype, 2 * programs), Scratch("extremes", dtype, 2)
     found = View(partial, dtype, Layout((0, 1)))
     joining = Sorting((1,), 2 * programs, 2 * programs, dtype, found, found, found)

@@ -13,6 +13,7 @@ from gems_core.plugin import (
     Reduce,
     Steps,
     View,
+    at_most,
     body_scalars,
     ceil_div,
     join_columns,
@@ -34,7 +35,7 @@ def space(problem: Reduce, hardware: Hardware) -> Space:
 def plan(problem: Reduce, hardware: Hardware, config: Config) -> Plan:
     tile = reduction_tiles.choose(problem, hardware, config)
     if problem.column_sums:
-        programs = min(tile.programs_at_once(hardware), ceil_div(problem.rows, 4 * tile.rows))
+        programs = at_most(ceil_div(problem.rows, 4 * tile.rows), tile.programs_at_once(hardware))
         sums, final = join_columns(problem, programs)
         args = _arguments(problem, tile) | {"sums": tuple(view.operand for view in sums)}
         first = Launch(reductions.reduce_with_columns, (programs,), args, _options(problem, tile, hardware))
@@ -54,7 +55,7 @@ def _parts(problem: Reduce, tile: Tile, hardware: Hardware) -> int:
         return 1
     wanted = tile.programs_at_once(hardware) // ceil_div(problem.rows, tile.rows)
     turns = ceil_div(problem.length, tile.terms * tile.depth)
-    return min(wanted, turns // 2) if wanted > 1 and turns > _MOST_TURNS_UNSPLIT else 1
+    return at_most(wanted, turns // 2) if wanted > 1 and turns > _MOST_TURNS_UNSPLIT else 1
 
 
 def _writes_better_as_a_map(problem: Reduce, tile: Tile) -> bool:
