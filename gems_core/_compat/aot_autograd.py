@@ -21,6 +21,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
+from gems_core._compat.compiled_function import Pass, as_one_node, needs_no_wrappers
 from gems_core._compat.torch_private import is_overload
 from gems_core._compat.unused_gradients import GradientSources, gradient_sources, without_unused_gradients
 
@@ -60,6 +61,9 @@ def with_autograd(
     """
     sources: GradientSources = []
     updated = set[int | None]()
+    partitioned: list[GraphModule] = []
+    rewritten: list[Pass] = []
+    metadata: list[ViewAndMutationMeta] = []
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         passes.before_partition(joint)
@@ -67,16 +71,19 @@ def with_autograd(
         updated.update(_updated(joint))
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         passes.after_partition(forward, backward, kwargs["num_fwd_outputs"])
+        partitioned[:] = forward, backward
         return forward, backward
 
-    def compiler(graph: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+    def compiler(graph: GraphModule, _: Any) -> Pass:
         # The backward pass reads the process's own setting, and takes None for a list of donated buffers.
         if (context := TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []
             _take_views_once(context.fw_metadata)
-        return _boxed(passes.rewrite(graph).forward)
+            metadata.append(context.fw_metadata)
+        rewritten.append(passes.rewrite(graph).forward)
+        return _boxed(rewritten[-1])
 
-    def inference_compiler(graph: GraphModule, inputs: Any) -> Callable[[list[Any]], Any]:
+    def inference_compiler(graph: GraphModule, inputs: Any) -> Pass:
         updated.update(_updated(graph))
         return compiler(graph, inputs)
 
@@ -87,7 +94,12 @@ def with_autograd(
         keep_inference_input_mutations=True,
     )
     with config.patch({**_SETTINGS, "guess_tangent_strides_as_outputs": keeps_strides}):
-        return Traced(without_unused_gradients(backend(module, examples), sources), updated)
+        function = backend(module, examples)
+    if partitioned and metadata and needs_no_wrappers(partitioned[0], partitioned[1], metadata[0], examples):
+        # With constant sizes, AOTAutograd would take the backward pass at its first run.
+        backward = rewritten[1] if rewritten[1:] else passes.rewrite(partitioned[1]).forward
+        function = as_one_node(rewritten[0], backward, metadata[0])
+    return Traced(without_unused_gradients(function, sources), updated)
 
 
 def _take_views_once(metadata: ViewAndMutationMeta) -> None:
@@ -133,7 +145,7 @@ def example_of(node: Node, examples: Sequence[Any]) -> Any:
     return None if position is None else examples[position]
 
 
-def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+def _boxed(function: Pass) -> Pass:
     def call(arguments: list[Any]) -> Any:
         return function(arguments)
 

@@ -48,6 +48,7 @@ def fuse_graph(module: GraphModule, operators: Collection[str] | None = None) ->
     _reuse_sizes(module.graph)
     shortcuts.drop_idle_views(module.graph)
     updates = shortcuts.take_updates(module.graph)
+    counters = shortcuts.take_counters(updates)
     runs = runs_of(module.graph, operators)
     ordered, needed = runs.in_order(), set[Node]()
     for source in updates.values():
@@ -64,6 +65,7 @@ def fuse_graph(module: GraphModule, operators: Collection[str] | None = None) ->
     arguments = graph.placeholder("arguments")
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         values[node] = graph.call_function(operator.getitem, (arguments, position))
+        values[node].meta["val"] = node.meta.get("val")
     graph.call_method("clear", (arguments,))
 
     def value(node: Node) -> Node:
@@ -75,15 +77,15 @@ def fuse_graph(module: GraphModule, operators: Collection[str] | None = None) ->
         if call := calls[run]:
             tensors, numbers = (list(map(value, nodes)) for nodes in (call.tensors, call.numbers))
             results = graph.call_function(fused, (tensors, numbers, call.program, AS_WRITTEN))
-            values |= {
-                x: graph.call_function(operator.getitem, (results, n)) for x, n in call.results.items()
-            }
+            for node, position in call.results.items():
+                values[node] = graph.call_function(operator.getitem, (results, position))
+                values[node].meta["val"] = node.meta["val"]
         else:
             for node in run.nodes:
                 if run.is_fixed or node in needed:
                     value(node)
-    shortcuts.add_updates(graph, updates, value)
-    shortcuts.call_methods(graph)
+    shortcuts.add_updates(graph, updates, counters, value)
+    shortcuts.call_bindings(graph)
     return GraphModule(module, graph)
 
 

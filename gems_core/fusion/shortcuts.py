@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from gems_core.fusion.nodes import base_of, fake_results, layout_of, writes
+from gems_core.fusion.nodes import base_of, fake_results, is_number, layout_of, writes
 
 aten = torch.ops.aten
 
@@ -24,6 +24,19 @@ _METHODS = {
     aten.mm.default: "mm",
     aten.bmm.default: "bmm",
     aten.addmm.default: "addmm",
+    aten.expand.default: "expand",
+    aten.detach.default: "detach",
+    aten.clone.default: "clone",
+    aten.sym_size.int: "size",
+    aten.add.Tensor: "add",
+    aten.mul.Tensor: "mul",
+    aten.relu.default: "relu",
+}
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: torch.convolution,
+    aten.native_layer_norm.default: torch.native_layer_norm,
+    aten.native_dropout.default: torch.native_dropout,
+    aten.gelu.default: torch.nn.functional.gelu,
 }
 # A chain of these that ends in the layout with which it began has moved nothing.
 _KEEP_THE_OFFSET = (
@@ -57,10 +70,26 @@ def _may_replace(view: Node, chain: list[Node]) -> bool:
     )
 
 
-def call_methods(graph: Graph) -> None:
-    for node in graph.nodes:
-        if node.op == "call_function" and node.target in _METHODS:
-            node.op, node.target = "call_method", _METHODS[node.target]
+def call_bindings(graph: Graph) -> None:
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        first = node.args[0] if node.args else None
+        if node.target in _FUNCTIONS:
+            node.target = _FUNCTIONS[node.target]
+        elif isinstance(first, Node) and not is_number(first):
+            if node.target in _METHODS:
+                node.op, node.target = "call_method", _METHODS[node.target]
+            elif node.target is aten._to_copy.default and _only_casts(node, first):
+                node.op, node.target, node.kwargs = "call_method", "to", {"dtype": node.kwargs["dtype"]}
+
+
+def _only_casts(copy: Node, source: Node) -> bool:
+    """To another dtype. ``to`` would not copy a tensor that has it already."""
+    if not fake_results(source):
+        return False
+    (x,) = fake_results(source)
+    same = {"layout": x.layout, "device": x.device}
+    changed = {name for name, value in copy.kwargs.items() if value != same.get(name)}
+    return changed == {"dtype"} and copy.kwargs["dtype"] != x.dtype
 
 
 def take_updates(graph: Graph) -> dict[Node, Node]:
@@ -81,7 +110,22 @@ def take_updates(graph: Graph) -> dict[Node, Node]:
     return updates
 
 
-def add_updates(graph: Graph, updates: Mapping[Node, Node], value: Callable[[Node], Node]) -> None:
+def take_counters(updates: dict[Node, Node]) -> list[Node]:
+    """Take out the updates that only add one, as batch norm's do. They then need no sum and no copy."""
+    counters = [
+        x
+        for x, new in updates.items()
+        if (new.target, new.args, new.kwargs) == (aten.add.Tensor, (x, 1), {})
+        and all(fake_results(each)[0].dtype == torch.int64 for each in (x, new))
+    ]
+    for counter in counters:
+        del updates[counter]
+    return counters
+
+
+def add_updates(
+    graph: Graph, updates: Mapping[Node, Node], counters: Sequence[Node], value: Callable[[Node], Node]
+) -> None:
     """One call for each kind of tensor, such as running statistics. `value` gives `graph`'s own nodes."""
     kinds = defaultdict(list)
     for pair in updates.items():
@@ -89,4 +133,6 @@ def add_updates(graph: Graph, updates: Mapping[Node, Node], value: Callable[[Nod
     with graph.inserting_before(graph.output_node()):
         for pairs in kinds.values():
             targets, sources = (list(map(value, nodes)) for nodes in zip(*pairs, strict=True))
-            graph.call_function(aten._foreach_copy_.default, (targets, sources))
+            graph.call_function(torch._foreach_copy_, (targets, sources))
+        if counters:
+            graph.call_function(torch._foreach_add_, (list(map(value, counters)), 1))

@@ -37,7 +37,8 @@ def _may_be_deferred(args: tuple[Any, ...], updated: Collection[int]) -> bool:
 
     Dynamo has no guard against either.
     """
-    storages = [storage_address(x) if isinstance(x, Tensor) else None for x in args]
-    return all(storages.count(storages[position]) == 1 for position in updated) and (
+    storages = [storage_address(x) if isinstance(x, Tensor) else object() for x in args]
+    are_apart = len(set(storages)) == len(args) or all(storages.count(storages[n]) == 1 for n in updated)
+    return are_apart and (
         torch.is_inference_mode_enabled() or not any(args[position].is_inference() for position in updated)
     )

@@ -37,3 +37,25 @@ def test_a_result_stays_a_tensor_of_its_own():
 
     results, _ = rewritten(function)
     assert len({id(each) for each in (X, *results)}) == 4
+
+
+@pytest.mark.parametrize(("dtype", "calls"), [(torch.float64, ["to"]), (torch.float32, [])])
+def test_a_cast_takes_the_quicker_call_only_if_that_copies_too(dtype, calls):
+    result, left = rewritten(lambda x: torch.ops.aten._to_copy(x, dtype=dtype))
+    assert torch.equal(result, X.to(dtype)) and result.data_ptr() != X.data_ptr() and left == calls
+
+
+def test_a_counter_is_raised_in_place_after_its_last_reader(calls):
+    def function(count, other, x):
+        raised = count + 1
+        result = x @ x.t() * count + raised
+        count.copy_(raised), other.copy_(other + 2)
+        return result
+
+    def arguments():
+        return [torch.tensor(3), torch.tensor(5), X]
+
+    module = fuse_graph(make_fx(function, tracing_mode="fake")(*arguments()))
+    given = arguments()
+    assert torch.equal(module.forward(list(given)), function(*arguments())) and given[:2] == [4, 7]
+    assert module.graph.find_nodes(op="call_function", target=torch._foreach_add_)

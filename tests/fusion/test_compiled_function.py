@@ -1,0 +1,131 @@
+"""A graph that runs without AOTAutograd's wrappers is still a proper node of autograd."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gems_core._compat.dynamo import with_own_frame
+
+X = torch.linspace(-1, 2, 12).view(3, 4)
+
+
+def fused(function, **options):
+    return torch.compile(with_own_frame(function), backend="gems", fullgraph=True, **options)
+
+
+def is_bare(result):
+    return result.grad_fn.name() == "FusedFunctionBackward"
+
+
+def leaf():
+    return X.clone().requires_grad_()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_of_every_kind_and_gradients_of_any_layout(dynamic, calls):
+    def function(x, weight):
+        y = (x * weight).tanh()
+        return y, (y + 1).sin().t(), y.detach() * 2, y > 0, x.shape[0] * 2
+
+    found = []
+    for run in (fused(function, dynamic=dynamic), function):
+        x, weight = leaf(), leaf()
+        results = run(x, weight)
+        results[1].mul_(2)
+        torch.autograd.backward(results[:2], [X.t().contiguous().t(), X[0, :3].expand(4, 3)])
+        found.append([results, [each.requires_grad for each in results[:4]], x.grad, weight.grad])
+    assert_close(*found)
+    assert is_bare(found[0][0][0]) and any(call.op == "fused" and call.backend for call in calls)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: ((x * y).sin(), x.t()),
+        lambda x, y: ((x * y.mul_(2)).sin(),),
+        lambda x, y: ((x * y.detach()).sin(),),
+    ],
+    ids=["a view of an input", "an update with a gradient", "an input with none"],
+)
+def test_other_graphs_keep_the_wrappers(function, calls):
+    found = []
+    for run in (fused(function), function):
+        x, y = leaf(), leaf()
+        results = run(x, y * 1)
+        sum(each.sum() for each in results).backward()
+        found.append([results, x.grad, y.grad])
+    assert_close(*found)
+    assert not is_bare(found[0][0][0])
+
+
+def test_autocast_is_not_applied_twice(calls):
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ x.t()
+        return (exact * 2).sin() + x @ x.t()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        result, expected = fused(function)(leaf()), function(leaf())
+    assert_close(result, expected)
+    assert is_bare(result)
+
+
+def test_a_saved_view_of_a_result_does_not_keep_it_alive(calls):
+    def function(x, weight):
+        y = (x * 2).exp() + 1
+        return y, y.t() @ weight
+
+    run = fused(function)
+    run(leaf(), leaf())
+    gc.disable()
+    try:
+        results = run(leaf(), leaf())
+        assert is_bare(results[0])
+        memory = weakref.ref(results[0].untyped_storage())
+        del results
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_a_saved_input_that_has_changed_is_refused(calls):
+    x = leaf() * 1
+    result = fused(lambda x: (x.t().sin() * 2).sum())(x)
+    x.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward()
+    assert is_bare(result)
+
+
+def test_a_second_derivative_is_refused_and_not_taken_for_zero(calls):
+    x = leaf()
+    result = fused(lambda x: (x.sin() * 2).sum())(x)
+    (grad,) = torch.autograd.grad(result, x, create_graph=True)
+    assert_close(grad, X.cos() * 2)
+    with pytest.raises(RuntimeError, match="double backward"):
+        (grad.sum() + x.sum()).backward()
+    assert is_bare(result)
+
+
+def test_a_dynamic_size_stays_dynamic_in_the_next_graph(calls):
+    first, second = fused(lambda x: (x * 2).sin()), fused(lambda x: (x * 3).cos())
+    x = leaf()
+    torch._dynamo.mark_dynamic(x, 0)
+    second(first(x))
+    longer = torch.ones(7, 4, requires_grad=True)
+    torch._dynamo.mark_dynamic(longer, 0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(second(first(longer)), ((longer * 2).sin() * 3).cos())
+
+
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_the_backward_pass_may_run_inside_torch_compile(compiled_autograd, calls):
+    x = leaf()
+    result = fused(lambda x: (x.sin() * 2).sum())(x)
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        torch.compile(with_own_frame(lambda loss: loss.backward()), backend="eager")(result)
+    assert_close(x.grad, X.cos() * 2)
+    assert is_bare(result)
