@@ -21,8 +21,14 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from gems_core._compat.compiled_function import Pass, as_one_node, needs_no_wrappers
-from gems_core._compat.torch_private import is_overload
+from gems_core._compat.compiled_function import (
+    Pass,
+    as_one_node,
+    needs_no_wrappers,
+    refuse_create_graph,
+    with_node_hook,
+)
+from gems_core._compat.torch_private import is_overload, with_torch_function
 from gems_core._compat.unused_gradients import GradientSources, gradient_sources, without_unused_gradients
 
 _SETTINGS = {
@@ -80,7 +86,9 @@ def with_autograd(
             context.fw_metadata.bw_donated_idxs = []
             _take_views_once(context.fw_metadata)
             metadata.append(context.fw_metadata)
-        rewritten.append(passes.rewrite(graph).forward)
+        function = passes.rewrite(graph).forward
+        is_first_of_two = partitioned and metadata and not rewritten
+        rewritten.append(_with_views_detached(function, metadata[0]) if is_first_of_two else function)
         return _boxed(rewritten[-1])
 
     def inference_compiler(graph: GraphModule, inputs: Any) -> Pass:
@@ -93,12 +101,18 @@ def with_autograd(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with config.patch({**_SETTINGS, "guess_tangent_strides_as_outputs": keeps_strides}):
+    # Its pass over floats that change records through ``__torch_function__``.
+    with (
+        config.patch({**_SETTINGS, "guess_tangent_strides_as_outputs": keeps_strides}),
+        with_torch_function(),
+    ):
         function = backend(module, examples)
     if partitioned and metadata and needs_no_wrappers(partitioned[0], partitioned[1], metadata[0], examples):
         # With constant sizes, AOTAutograd would take the backward pass at its first run.
         backward = rewritten[1] if rewritten[1:] else passes.rewrite(partitioned[1]).forward
         function = as_one_node(rewritten[0], backward, metadata[0])
+    elif partitioned:
+        function = with_node_hook(function, refuse_create_graph)
     return Traced(without_unused_gradients(function, sources), updated)
 
 
@@ -112,6 +126,24 @@ def _take_views_once(metadata: ViewAndMutationMeta) -> None:
         is_of_a_result = result.output_type is OutputType.alias_of_intermediate_base_is_user_output
         if is_of_a_result and not result.requires_grad:
             metadata.output_info[position] = replace(result, view_meta_sequence=None)
+
+
+def _with_views_detached(forward: Pass, metadata: ViewAndMutationMeta) -> Pass:
+    """A view that a Function returns may not be changed, so AOTAutograd passes it through ``_unsafe_view``.
+
+    That would hide a change from the check on a saved value with the same memory, which ``detach`` does not.
+    """
+    first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
+    views = [first + position for position in metadata.unsafe_view_out_indices]
+    metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = [], 0
+
+    def call(arguments: list[Any]) -> list[Any]:
+        values = list(forward(arguments))
+        for position in views:
+            values[position] = values[position].detach()
+        return values
+
+    return call if views else forward
 
 
 def _updated(module: GraphModule) -> set[int | None]:

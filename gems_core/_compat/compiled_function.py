@@ -77,7 +77,6 @@ def as_one_node(first: Pass, second: Pass, metadata: ViewAndMutationMeta) -> Cal
     """`first` gives its results, then tensors, then sizes. `second` takes sizes, tensors, then gradients."""
     results = list(enumerate(metadata.output_info))
     count, sizes = len(results), metadata.num_symints_saved_for_bw or 0
-    views = [n for n, result in results if result.output_type is OutputType.unsafe_view_alias]
     constant = [n for n, each in results if issubclass(each.raw_type, Tensor) and not each.requires_grad]
     dynamic = [(n, result.dynamic_dims) for n, result in results if result.dynamic_dims]
     layouts = list(zip(_differentiable(metadata), metadata.subclass_tangent_meta, strict=True))
@@ -85,46 +84,60 @@ def as_one_node(first: Pass, second: Pass, metadata: ViewAndMutationMeta) -> Cal
     as_written = torch._C._DisableAutocast if torch._C._is_any_autocast_enabled() else contextlib.nullcontext
 
     class FusedFunction(Function):
+        # With ``boxed_grads_call`` it could free its gradients sooner, but compiled autograd refuses that.
         @staticmethod
         def forward(ctx: Any, *args: Any) -> tuple[Any, ...]:
             with as_written():
                 values = first(list(args))
-            end, own = len(values) - sizes, list(values[:count])
+            end = len(values) - sizes
             # A view would keep its base alive, and with a result for a base, this node.
             ctx.save_for_backward(*[x.detach() if x._is_view() else x for x in values[count:end]])
             ctx.sizes = values[end:]
-            for position in views:
-                # Autograd forbids changing a view that a Function made.
-                own[position] = own[position].detach()
             for position, dims in dynamic:
-                _mark_dynamic(own[position], dims)
+                _mark_dynamic(values[position], dims)
             if constant:
-                ctx.mark_non_differentiable(*[own[position] for position in constant])
+                ctx.mark_non_differentiable(*[values[position] for position in constant])
                 ctx._materialize_non_diff_grads = False
-            return tuple(own)
+            return tuple(values[:count])
 
         @staticmethod
         @hide_from_dynamo
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            refuse_create_graph()
             arguments = [*ctx.sizes, *ctx.saved_tensors]
             arguments += [_as_traced(grads[position], layout)[0] for position, layout in layouts]
             ctx.maybe_clear_saved_tensors()
             with as_written():
-                if torch.is_grad_enabled():
-                    return _NoSecondDerivative.apply(second, *arguments)
                 return tuple(second(arguments))
 
     # `Function.apply` would first search the arguments for the wrappers of ``torch.func``.
     return super(Function, FusedFunction).apply
 
 
-class _NoSecondDerivative(Function):
-    """``once_differentiable`` would miss a gradient that depends only on saved values."""
+def refuse_create_graph(*_: Any) -> None:
+    """At once: a node that raised later would be skipped where no saved value leads to the asked input."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "a fused graph does not support double backward, which create_graph=True asks for; "
+            "run this part of the model unfused"
+        )
 
-    @staticmethod
-    def forward(ctx: Any, backward: Pass, *arguments: Any) -> tuple[Any, ...]:
-        return tuple(backward(list(arguments)))
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> None:
-        raise RuntimeError("a fused graph does not support double backward; run that part unfused")
+def with_node_hook(compiled: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Register `hook` on the node that each call makes, with AOTAutograd's wrappers or without."""
+
+    def call(*args: Any) -> Any:
+        results = compiled(*args)
+        given = {x.grad_fn for x in map(_base, args) if x is not None}
+        made = (x.grad_fn for x in map(_base, results) if x is not None and x.grad_fn not in given)
+        if node := next((each for each in made if hasattr(each, "_forward_cls")), None):
+            node.register_hook(hook)
+        return results
+
+    return call
+
+
+def _base(value: Any) -> Tensor | None:
+    if not (isinstance(value, Tensor) and value.requires_grad):
+        return None
+    return value if value._base is None or hasattr(value.grad_fn, "_forward_cls") else value._base

@@ -256,6 +256,7 @@ const_data_ptr: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_dat
 """Unlike ``data_ptr``, it does not copy a tensor whose storage is shared until written."""
 
 without_torch_function = torch._C.DisableTorchFunction
+with_torch_function = torch._C._EnableTorchFunction
 without_autocast = torch._C._DisableAutocast
 
 

@@ -14,6 +14,8 @@ from torch._functorch._aot_autograd.descriptors import DifferentiableAOTOutput, 
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from gems_core._compat.compiled_function import with_node_hook
+
 Grads = Sequence[Tensor | None]
 GradientSources = list[frozenset[int]]
 """For each tensor that a compiled function takes, the positions of the results whose gradients reach it."""
@@ -43,23 +45,7 @@ def gradient_sources(joint: GraphModule) -> GradientSources:
 def without_unused_gradients(compiled: Callable[..., Any], sources: GradientSources) -> Callable[..., Any]:
     if len(set(filter(None, sources))) < 2:
         return compiled
-    hook = functools.partial(_drop_unused, sources)
-
-    def call(*args: Any) -> Any:
-        results = compiled(*args)
-        given = {x.grad_fn for x in map(_base, args) if x is not None}
-        made = (x.grad_fn for x in map(_base, results) if x is not None and x.grad_fn not in given)
-        if node := next((each for each in made if hasattr(each, "_forward_cls")), None):
-            node.register_hook(hook)
-        return results
-
-    return call
-
-
-def _base(value: Any) -> Tensor | None:
-    if not (isinstance(value, Tensor) and value.requires_grad):
-        return None
-    return value if value._base is None or hasattr(value.grad_fn, "_forward_cls") else value._base
+    return with_node_hook(compiled, functools.partial(_drop_unused, sources))
 
 
 def _drop_unused(sources: GradientSources, of_inputs: Grads, of_results: Grads) -> Grads | None:

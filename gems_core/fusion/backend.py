@@ -44,7 +44,7 @@ def compiled(
         look_for_a_run(joint)
 
     def after_partition(forward: GraphModule, backward: GraphModule, result_count: int) -> None:
-        saved.save_copies(forward, result_count)
+        saved.save_copies(forward, backward, result_count)
         separate_gradients(backward)
 
     def fuse(graph: GraphModule) -> GraphModule:

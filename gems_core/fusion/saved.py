@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from gems_core._compat.aot_autograd import example_of, is_backward
-from gems_core.fusion.nodes import base_of, fake_results, is_dense
+from gems_core.fusion.nodes import base_of, fake_results, is_dense, writes
 
 aten = torch.ops.aten
 _STAYS = "gems_stays_as_it_is"
@@ -38,7 +38,7 @@ def mark_what_stays(joint: GraphModule, examples: Sequence[Any]) -> None:
                 base_of(operand).meta[_STAYS] = True
 
 
-def save_copies(forward: GraphModule, result_count: int) -> None:
+def save_copies(forward: GraphModule, backward: GraphModule, result_count: int) -> None:
     """Of each other input or result that it saves, so that ``x += part(x)`` works as in eager mode."""
     graph, output = forward.graph, forward.graph.output_node()
     returned: Any = output.args[0]
@@ -46,9 +46,12 @@ def save_copies(forward: GraphModule, result_count: int) -> None:
     exposed = {base_of(x) for x in results if isinstance(x, Node)}.union(graph.find_nodes(op="placeholder"))
     updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
     updated = {node.args[0] for node in updates}
+    # A custom Function may update a buffer in its backward pass, and must not be given a copy.
+    written = {node.all_input_nodes[0].name for node in backward.graph.nodes if writes(node)}
     for position, node in enumerate(saved):
         base = base_of(node)
-        if fake_results(node) and (base in updated or (base in exposed and not base.meta.get(_STAYS))):
+        may_change = base in updated or (base in exposed and not base.meta.get(_STAYS))
+        if may_change and fake_results(node) and node.name not in written:
             (value,) = fake_results(node)
             with graph.inserting_before(next(x for x in graph.nodes if x > node and x.op != "placeholder")):
                 copy = graph.call_function(aten.clone.default if is_dense(value) else _with_its_gaps, (node,))

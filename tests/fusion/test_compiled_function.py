@@ -100,14 +100,50 @@ def test_a_saved_input_that_has_changed_is_refused(calls):
     assert is_bare(result)
 
 
-def test_a_second_derivative_is_refused_and_not_taken_for_zero(calls):
+BOTH_WAYS = pytest.mark.parametrize("extra", [lambda x: (), lambda x: (x.t(),)], ids=["bare", "wrapped"])
+
+
+@BOTH_WAYS
+def test_a_change_to_a_view_of_a_saved_value_is_refused(extra, calls):
+    result, *others = fused(lambda x: ((x * 2 + 1).exp().t(), *extra(x)))(leaf())
+    assert is_bare(result) != bool(others)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.mul_(2).sum().backward()
+
+
+@BOTH_WAYS
+def test_a_second_derivative_is_refused_though_no_saved_value_needs_a_gradient(extra, calls):
     x = leaf()
-    result = fused(lambda x: (x.sin() * 2).sum())(x)
-    (grad,) = torch.autograd.grad(result, x, create_graph=True)
-    assert_close(grad, X.cos() * 2)
-    with pytest.raises(RuntimeError, match="double backward"):
-        (grad.sum() + x.sum()).backward()
-    assert is_bare(result)
+    result, *others = fused(lambda x: (((x @ X.t()).sin() * 2).sum(), *extra(x)))(x)
+    assert is_bare(result) != bool(others)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(result, x, create_graph=True)
+
+
+@BOTH_WAYS
+def test_a_custom_function_may_update_a_buffer_in_its_backward_pass(extra, calls):
+    class Counting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, count):
+            ctx.save_for_backward(count)
+            return (x * 2).sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.saved_tensors[0].add_(1)
+            return grad * 2, None
+
+    count = torch.tensor(0)
+    fused(lambda x, count: (Counting.apply(x, count) + 1, *extra(x)))(leaf(), count)[0].sum().backward()
+    assert count == 1
+
+
+def test_a_float_may_change_from_call_to_call(calls):
+    run = fused(lambda x, scale: (x * 2).sin() * scale)
+    for scale in (1.5, 2.5, 3.5):
+        x = leaf()
+        run(x, scale).sum().backward()
+        assert_close(x.grad, (X * 2).cos() * 2 * scale)
 
 
 def test_a_dynamic_size_stays_dynamic_in_the_next_graph(calls):
