@@ -18,6 +18,7 @@ from gems_core.fusion.families import Family, Function
 from gems_core.fusion.parts import Role
 from gems_core.fusion.stateful import kept_out_of_traces
 from gems_core.planning.calls import Args, Kwargs
+from gems_core.planning.recording import listeners
 
 HAS_HOOKS = "a module inside it has a hook, which must see each value as it was"
 LEFT_OUT = "the settings ops and exclude leave the operator fused out"
@@ -62,10 +63,11 @@ def may_gain(part: Part, args: Args, kwargs: Kwargs) -> bool:
     if router is None or router.choices.routing == "always":
         return router is not None
     least = _LEAST_IN_TRAINING if trains else _LEAST_IN_INFERENCE
-    first = _first_tensor((*args, *kwargs.values()))
+    first = args[0] if args and type(args[0]) is Tensor else _first_tensor((*args, *kwargs.values()))
     if first is None or first.numel() * (1 if first.is_floating_point() else _TOKENS_WIDTH) >= least:
         return True
-    part.family.report(TOO_SMALL, outcome="slower")
+    if listeners:
+        part.family.report(TOO_SMALL, outcome="slower")
     return False
 
 
