@@ -38,7 +38,8 @@ def fuse(model: Model) -> Model:
 
 def _wrap(parts: Mapping[nn.Module, Role], indices: tuple[str, ...]) -> None:
     for module, role in parts.items():
-        part = tracing.Part(role, family_of(module, indices), functools.partial(_wrap_children, indices))
+        split = functools.partial(_wrap_children, indices)
+        part = tracing.Part(role, family_of(module, indices), split, tracing.least_in_inference(module))
         own = module.forward.__func__ if "forward" in vars(module) else None  # type: ignore[attr-defined]
         added = {"forward": _traced_forward(type(module), own, part), **_COPYING}
         vars(module).update({name: MethodType(function, module) for name, function in added.items()})

@@ -15,7 +15,7 @@ from gems_core._compat.torch_private import hide_from_dynamo
 from gems_core.direct.intercept import current_session
 from gems_core.dispatch.session import Session
 from gems_core.fusion.families import Family, Function
-from gems_core.fusion.parts import Role
+from gems_core.fusion.parts import Role, shapes_of
 from gems_core.fusion.stateful import kept_out_of_traces
 from gems_core.planning.calls import Args, Kwargs
 from gems_core.planning.recording import listeners
@@ -24,11 +24,11 @@ HAS_HOOKS = "a module inside it has a hook, which must see each value as it was"
 LEFT_OUT = "the settings ops and exclude leave the operator fused out"
 TOO_SMALL = "its input is so small that a trace would cost the host more than it saves the device"
 
-# In elements of a part's first input. Dynamo's checks cost the host about 0.3 ms for each call of a block,
+# In elements of a part's first input. Dynamo's checks cost the host up to 0.3 ms for each call of a block,
 # which only a busy device hides. A backward pass has no such checks, and spares many more launches.
-_LEAST_IN_INFERENCE, _LEAST_IN_TRAINING = 2**21, 2**19
-# An integer input is taken for tokens, each of which becomes a row.
-_TOKENS_WIDTH = 1024
+_LEAST_IN_INFERENCE, _LEAST_IN_TRAINING = 2**24, 2**19
+# The row that those sizes assume. An integer input is taken for tokens, each of which becomes such a row.
+_USUAL_WIDTH = 1024
 
 
 class Part(NamedTuple):
@@ -36,6 +36,13 @@ class Part(NamedTuple):
     family: Family
     split: Callable[[nn.Module], None]
     """Makes parts of its children, for when it cannot be traced whole."""
+    least_in_inference: int
+
+
+def least_in_inference(module: nn.Module) -> int:
+    """A block's products grow with the square of its width, so a wider one keeps a device busy with less."""
+    widths = [min(shape) for shape in shapes_of(module) if len(shape) == 2]
+    return _LEAST_IN_INFERENCE * _USUAL_WIDTH // max([_USUAL_WIDTH, *widths])
 
 
 class _Thread(threading.local):
@@ -62,9 +69,9 @@ def may_gain(part: Part, args: Args, kwargs: Kwargs) -> bool:
     router = current_session().router
     if router is None or router.choices.routing == "always":
         return router is not None
-    least = _LEAST_IN_TRAINING if trains else _LEAST_IN_INFERENCE
+    least = _LEAST_IN_TRAINING if trains else part.least_in_inference
     first = args[0] if args and type(args[0]) is Tensor else _first_tensor((*args, *kwargs.values()))
-    if first is None or first.numel() * (1 if first.is_floating_point() else _TOKENS_WIDTH) >= least:
+    if first is None or first.numel() * (1 if first.is_floating_point() else _USUAL_WIDTH) >= least:
         return True
     if listeners:
         part.family.report(TOO_SMALL, outcome="slower")

@@ -277,8 +277,30 @@ def test_by_default_on_a_device_only_large_inputs_are_traced():
     block = gems.fuse(Tiny().blocks[0])
     with gems.use("cuda", simulate=True, routing="fastest"), gems.record() as log, torch.no_grad():
         block(torch.ones(2, 3, WIDTH))
-        assert gems.explain(block, torch.empty(2**10, 2**8, WIDTH)).op == "fused"
+        assert gems.explain(block, torch.empty(2**13, 2**8, WIDTH)).op == "fused"
     assert [call.outcome for call in log.calls if call.op.startswith("fuse")] == ["slower"]
+
+
+@pytest.mark.parametrize(
+    ("width", "rows", "trains", "is_traced"),
+    [
+        (1024, 2**14 - 1, False, False),
+        (1024, 2**14, False, True),
+        (4096, 2**10 - 1, False, False),
+        (4096, 2**10, False, True),
+        (1024, 2**9, True, True),
+        (4096, 2**7 - 1, True, False),
+    ],
+)
+def test_without_gradients_a_wide_block_is_traced_at_a_smaller_size(width, rows, trains, is_traced):
+    with torch.device("meta"):
+        block, x = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU()), torch.empty(rows, width)
+    gems.fuse(block)
+    with gems.use("cuda", simulate=True, routing="fastest"), gems.record() as log:
+        with torch.set_grad_enabled(trains):
+            block(x)
+    # One that is large enough gets as far as the check of its device.
+    assert [call.outcome for call in log.calls if call.op == "fuse"] == ["cannot" if is_traced else "slower"]
 
 
 def test_the_settings_can_leave_fusion_out():
