@@ -114,8 +114,8 @@ def test_a_row_is_only_totalled_in_the_layout_that_it_is_loaded_in(name):
     assert totalled and set(totalled) == set(loaded)
 
 
-def fused_binaries(program):
-    tensors = [torch.empty(512, size, dtype=torch.float16) for size in (256, 1)]
+def fused_binaries(program, tensors=None):
+    tensors = tensors or [torch.empty(512, size, dtype=torch.float16) for size in (256, 1)]
     with gems.use("cuda", simulate=True, profile="h100"):
         explanation = gems.explain(fused, tensors, [], program, AS_WRITTEN)
     return [binary.asm["cubin"] for binary in compile_all(chosen_plans(explanation), SM_90)]
@@ -135,9 +135,18 @@ def test_outputs_that_are_made_from_each_other_compile(program):
     assert fused_binaries(program)
 
 
+def test_outputs_that_are_a_rows_values_and_made_from_each_other_compile():
+    x, y, sign = (torch.empty(1, size, dtype=torch.float16) for size in (16, 16, 1))
+    program = (
+        "y0=gt.Scalar(x1,0);y1=where.self(y0,x3,x0);y2=where.self(x2,y1,x3);y3=mean.dim(y1,[0],True);"
+        "y4=add.Tensor(y2,1);y5=div.Tensor(y3,y4);y2,y4,y5"
+    )
+    assert fused_binaries(program, [x, sign[0], x[0].bool(), y])
+
+
 def test_storing_through_a_copy_takes_no_instruction(monkeypatch):
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     program = "y0=mul.Tensor(x0,x0);y1=add.Tensor(y0,x0);y0,y1"
     with_copies = fused_binaries(program)
-    monkeypatch.setattr(stored, "through_copies", lambda body, count: body)
+    monkeypatch.setattr(stored, "through_copies", lambda body, *_: body)
     assert with_copies == fused_binaries(program) != []

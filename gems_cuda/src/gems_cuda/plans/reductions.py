@@ -95,7 +95,7 @@ def _steps(problem: Reduce, tile: Tile) -> Steps:
     steps = problem.steps(tile.axis, tile.depth if problem.column_sums or not tile.registers else 1)
     return steps._replace(
         row=stored.through_copies(steps.row, len(problem.row_outputs)),
-        element=stored.through_copies(steps.element, len(problem.outputs)),
+        element=stored.through_copies(steps.element, len(problem.outputs), steps.row),
     )
 
 

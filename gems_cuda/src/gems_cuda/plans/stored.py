@@ -17,10 +17,20 @@ _SPELLING = "tl.where(tl.program_id(0) >= 0, {0}, tl.full((), 0, {dtype}))"
 
 
 @functools.lru_cache(maxsize=4096)
-def through_copies(body: Body, count: int) -> Body:
-    """`body`, for a kernel that stores its first `count` results."""
-    used = {arg for value in body.values for arg in value.args}
+def through_copies(body: Body, count: int, earlier: Body | None = None) -> Body:
+    """`body`, for a kernel that stores its first `count` results.
+
+    Its first parameters may be the results of an `earlier` body, where they can have uses too.
+    """
+    used = _operands(body)
+    if earlier:
+        used_there, carried = _operands(earlier), zip(body.parameters, earlier.results, strict=False)
+        used |= {parameter for parameter, result in carried if result in used_there}
     if used.isdisjoint(body.results[:count]):
         return body
     stored = (expression.Expr(_COPY, x.dtype, [x]) if x in used else x for x in body.results[:count])
     return Body(body.parameters, (*stored, *body.results[count:]), (*body.spellings, (_COPY, _SPELLING)))
+
+
+def _operands(body: Body) -> set[expression.Expr]:
+    return {arg for value in body.values for arg in value.args}
