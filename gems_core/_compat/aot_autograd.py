@@ -28,6 +28,7 @@ from gems_core._compat.compiled_function import (
     refuse_create_graph,
     with_node_hook,
 )
+from gems_core._compat.restricted_views import restricted_results, with_restrictions
 from gems_core._compat.torch_private import is_overload, with_torch_function
 from gems_core._compat.unused_gradients import GradientSources, gradient_sources, without_unused_gradients
 
@@ -65,6 +66,7 @@ def with_autograd(
 
     With `keeps_strides`, a gradient is expected to lie as its value does. Otherwise it is made contiguous.
     """
+    restricted = restricted_results(module)
     sources: GradientSources = []
     updated = set[int | None]()
     partitioned: list[GraphModule] = []
@@ -113,7 +115,7 @@ def with_autograd(
         function = as_one_node(rewritten[0], backward, metadata[0])
     elif partitioned:
         function = with_node_hook(function, refuse_create_graph)
-    return Traced(without_unused_gradients(function, sources), updated)
+    return Traced(with_restrictions(without_unused_gradients(function, sources), restricted), updated)
 
 
 def _take_views_once(metadata: ViewAndMutationMeta) -> None:

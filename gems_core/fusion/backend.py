@@ -12,7 +12,7 @@ from gems_core._compat.dynamo import keep_unused_indexing
 from gems_core.dispatch.session import active
 from gems_core.errors import ConfigError
 from gems_core.fusion import saved
-from gems_core.fusion.captured import has_dense_results, keep_unused_values
+from gems_core.fusion.captured import has_dense_results, keep_unused_values, returns_a_custom_view
 from gems_core.fusion.graphs import fuse_graph, has_a_run, separate_gradients
 from gems_core.fusion.updates import with_eager_updates
 from gems_core.planning.stock import unobserved
@@ -32,6 +32,8 @@ def compiled(
     module: GraphModule, examples: Sequence[Any], operators: Collection[str] | None
 ) -> Callable[..., Any]:
     """A graph with nothing to fuse is left as it is, which spares each call AOTAutograd's wrappers."""
+    if returns_a_custom_view(module):
+        return module.forward
     gains, unused = False, keep_unused_values(module)
 
     def look_for_a_run(graph: GraphModule) -> None:

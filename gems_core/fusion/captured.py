@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
+from torch.utils._pytree import tree_leaves
 
-from gems_core._compat.aot_autograd import version_of
+from gems_core._compat.aot_autograd import storage_address, version_of
 from gems_core.fusion.nodes import gives_a_tuple, is_dense, is_item
 
 _MOST_ITERATIONS = 32
@@ -34,10 +35,24 @@ def why_not_to_trace(module: GraphModule) -> str | None:
     for pattern, reason in _REASONS_BY_CALL.items():
         if any(re.fullmatch(pattern, name) for name, _ in calls):
             return reason
+    if returns_a_custom_view(module):
+        return "it returns a view that has passed through a custom autograd Function"
     is_unrolled = any(
         count > _MOST_ITERATIONS for (name, line), count in calls.items() if line and name != "getitem"
     )
     return "it has a long loop, which would be traced again for each length" if is_unrolled else None
+
+
+def returns_a_custom_view(module: GraphModule) -> bool:
+    """AOTAutograd may make such a result again from its base, and so skip the Function's ``backward``."""
+    results = list(filter(_has_gradient, _results(module)))
+    functions = (node for node in _calls(module.graph.nodes) if _name(node) == "autograd_function_apply")
+    return any(_memory(results) & _memory([node]) & _memory(node.all_input_nodes) for node in functions)
+
+
+def _memory(nodes: Iterable[Node]) -> set[int]:
+    values = tree_leaves([node.meta.get("example_value") for node in nodes])
+    return {storage_address(x) for x in values if isinstance(x, Tensor) and x.layout == torch.strided}
 
 
 def has_dense_results(module: GraphModule) -> bool:

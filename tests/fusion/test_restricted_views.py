@@ -1,0 +1,102 @@
+"""A result that autograd forbids to change, or passes no gradient through, is the same when fused."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gems_core as gems
+
+from .test_compiled_function import fused, leaf
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def row_without_gradient(x):
+    with torch.no_grad():
+        return x[0]
+
+
+RESULTS = {
+    "chunks": lambda x, y: y.chunk(2, -1),
+    "chunks and their base": lambda x, y: (*y.chunk(2, -1), y),
+    "chunks and rows": lambda x, y: (*y.chunk(2, -1), *y.unbind()),
+    "chunks and slices": lambda x, y: (*y.chunk(2, -1), y[1:], y[:1]),
+    "a view of a chunk": lambda x, y: (y.split(2, -1)[1].t(), y),
+    "rows that overlap": lambda x, y: y.expand(2, 3, 4).unbind(),
+    "chunks of an input": lambda x, y: (*x.chunk(2, -1), y),
+    "a view without gradient": lambda x, y: (row_without_gradient(y), y),
+    "one of an input": lambda x, y: (row_without_gradient(x), y),
+}
+
+
+def outcome(function, changed):
+    x = leaf()
+    results = function(x * 1)
+    try:
+        if changed is not None:
+            results[changed].mul_(3)
+        sum(each.sum() for each in results).backward()
+    except RuntimeError as error:
+        assert "modified inplace" in str(error)
+        return None
+    return list(results), x.grad
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_gradients_and_refusals_are_eager_modes(name, calls):
+    def function(x):
+        return RESULTS[name](x, (x * 2 + 1).sin())
+
+    run = fused(function)
+    assert outcome(function, None) and not outcome(function, 0)
+    for changed in (None, 0, -1):
+        assert_close(outcome(run, changed), outcome(function, changed))
+    assert {call.outcome for call in calls if call.op == "fused"} == {"served"}
+
+
+CUSTOM_VIEWS = {
+    "beside a slice": lambda x, y: (Doubling.apply(y), y[1:]),
+    "beside its base": lambda x, y: (Doubling.apply(y), y),
+    "twice": lambda x, y: (Doubling.apply(y), Doubling.apply(y)),
+    "of an input": lambda x, y: (Doubling.apply(x).t(), y),
+}
+
+
+@pytest.mark.parametrize("name", CUSTOM_VIEWS)
+def test_a_custom_functions_view_keeps_its_backward_pass(name, calls):
+    class Part(torch.nn.Module):
+        def forward(self, x):
+            return CUSTOM_VIEWS[name](x, (x * 2 + 1).sin())
+
+    torch.compiler.reset()
+    expected = outcome(Part(), None)
+    assert expected
+    assert_close(outcome(fused(Part().forward), None), expected)
+    assert_close(outcome(gems.fuse(Part()), None), expected)
+    assert any("custom autograd Function" in call.reason for call in calls if call.op == "fuse")
+
+
+def test_a_custom_functions_view_that_stays_inside_is_fused(calls):
+    def function(x):
+        return (Doubling.apply((x * 2 + 1).sin()) * 3,)
+
+    assert_close(outcome(fused(function), 0), outcome(function, 0))
+    assert {call.outcome for call in calls if call.op == "fused"} == {"served"}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weights_chunks_may_be_results_of_inference(mode, calls):
+    def function(x):
+        return *x.chunk(2), *(x * 2 + 1).sin().chunk(2)
+
+    x = leaf()
+    with mode():
+        assert_close(fused(function)(x), function(x))
