@@ -21,7 +21,7 @@ from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMe
 from torch.autograd import Function
 from torch.fx import GraphModule
 
-from gems_core._compat.torch_private import hide_from_dynamo
+from gems_core._compat.torch_private import hide_from_dynamo, without_autocast
 
 Pass = Callable[[list[Any]], Sequence[Any]]
 
@@ -81,7 +81,7 @@ def as_one_node(first: Pass, second: Pass, metadata: ViewAndMutationMeta) -> Cal
     dynamic = [(n, result.dynamic_dims) for n, result in results if result.dynamic_dims]
     layouts = list(zip(_differentiable(metadata), metadata.subclass_tangent_meta, strict=True))
     # The graphs hold autocast's casts already.
-    as_written = torch._C._DisableAutocast if torch._C._is_any_autocast_enabled() else contextlib.nullcontext
+    as_written = without_autocast if torch._C._is_any_autocast_enabled() else contextlib.nullcontext
 
     class FusedFunction(Function):
         # With ``boxed_grads_call`` it could free its gradients sooner, but compiled autograd refuses that.

@@ -18,7 +18,6 @@ from gems_core.fusion.families import Family, Function
 from gems_core.fusion.parts import Role, shapes_of
 from gems_core.fusion.stateful import kept_out_of_traces
 from gems_core.planning.calls import Args, Kwargs
-from gems_core.planning.recording import listeners
 
 HAS_HOOKS = "a module inside it has a hook, which must see each value as it was"
 LEFT_OUT = "the settings ops and exclude leave the operator fused out"
@@ -73,8 +72,7 @@ def may_gain(part: Part, args: Args, kwargs: Kwargs) -> bool:
     first = args[0] if args and type(args[0]) is Tensor else _first_tensor((*args, *kwargs.values()))
     if first is None or first.numel() * (1 if first.is_floating_point() else _USUAL_WIDTH) >= least:
         return True
-    if listeners:
-        part.family.report(TOO_SMALL, outcome="slower")
+    part.family.report(TOO_SMALL, outcome="slower")
     return False
 
 
