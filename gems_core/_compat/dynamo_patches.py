@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import partialmethod
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import specialize_symnode
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
@@ -35,6 +37,20 @@ def patch_dynamo() -> None:
     if torch.__version__ < "2.13":
         context: Any = AutogradFunctionContextVariable
         context.var_getattr = partialmethod(_stopping_at_mark_dirty, context.var_getattr)
+
+
+def on_refused_checkpoint(notify: Callable[[], None]) -> None:
+    """Such a checkpoint runs with Dynamo off. `notify` is called before that, while its caller is traced."""
+    trace = CheckpointHigherOrderVariable.call_function
+
+    def call_function(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return trace(*args, **kwargs)
+        except Unsupported:
+            notify()
+            raise
+
+    CheckpointHigherOrderVariable.call_function = call_function  # type: ignore[method-assign]
 
 
 def _is_ours(output: OutputGraph) -> bool:

@@ -17,6 +17,7 @@ class Family:
     def __init__(self, name: str, indices: tuple[str, ...]) -> None:
         self._name, self._indices = name, indices
         self.reasons: dict[str, None] = {}
+        self.has_untraced_checkpoint = False
         self._traced: dict[tuple[Any, ...], Function] = {}
 
     def traced(self, function: Function, operators: frozenset[str], any_size: bool) -> Function:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gems_core._compat import dynamo
 from gems_core._compat.checkpoint import as_in_the_first_run, current_checkpoint
+from gems_core._compat.dynamo_patches import on_refused_checkpoint
 from gems_core._compat.torch_private import hide_from_dynamo
 from gems_core.direct.intercept import current_session
 from gems_core.dispatch.session import Session
@@ -38,6 +39,8 @@ class Part(NamedTuple):
     split: Callable[[nn.Module], None]
     """Makes parts of its children, for when it cannot be traced whole."""
     least_in_inference: int
+    module: nn.Module | None = None
+    """Set only for a call, since a deep copy shares its original's parts."""
 
 
 def least_in_inference(module: nn.Module) -> int:
@@ -102,7 +105,7 @@ def _run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwa
     given = (*args, *kwargs.values())
     traced = part.family.traced(plain, operators, any_size=not _takes_images(given))
     with kept_out_of_traces(given):
-        return _under_dynamo(part, traced, (module, *args), kwargs)
+        return _under_dynamo(part._replace(module=module), traced, (module, *args), kwargs)
 
 
 def _operators_to_fuse(part: Part, module: nn.Module, args: Args, kwargs: Kwargs) -> frozenset[str] | None:
@@ -115,7 +118,19 @@ def _operators_to_fuse(part: Part, module: nn.Module, args: Args, kwargs: Kwargs
         if reason == HAS_HOOKS:
             part.split(module)
         return None
+    if part.family.has_untraced_checkpoint:
+        part.split(module)
     return session.policy.operators
+
+
+def _split_at_a_checkpoint() -> None:
+    """Only parts of their own can be fused inside it. They are made at once, so that each call runs alike."""
+    if (part := _thread.watched) and part.role is Role.WHOLE and part.module is not None:
+        part.family.has_untraced_checkpoint = True
+        part.split(part.module)
+
+
+on_refused_checkpoint(_split_at_a_checkpoint)
 
 
 def _why_not_traced(session: Session, part: Part, module: nn.Module, arguments: Args) -> str | None:

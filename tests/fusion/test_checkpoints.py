@@ -1,6 +1,7 @@
 """A checkpoint pairs the tensors of its two runs by order, and here they all have one shape."""
 
 import contextlib
+import copy
 import functools
 import itertools
 
@@ -16,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gems_core as gems
 
-from .tiny import Tiny, fused_calls, step
+from .tiny import Block, Tiny, fused_calls, step
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
 recomputed = functools.partial(checkpoint, use_reentrant=False)
@@ -67,6 +68,20 @@ def test_a_part_that_ran_unfused_is_recomputed_unfused(change, calls):
 def test_a_part_that_ran_fused_is_recomputed_fused(change, calls):
     assert_close(gradient(gems.fuse(Part()), second=SETTINGS[change]), gradient(Part()))
     assert fused_calls(calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hooked", ["first", "second", None])
+@pytest.mark.parametrize("fuse", [gems.fuse, torch.compile(backend="gems")], ids=["fuse", "compile"])
+def test_a_gpu_recomputes_in_a_thread_of_its_own(fuse, hooked):
+    def on_a_gpu(part, x):
+        return recomputed(part, x.cuda())
+
+    torch.compiler.reset()
+    expected, changes = gradient(Part(), call=on_a_gpu), {hooked: SETTINGS["hook"]} if hooked else {}
+    with gems.use("cuda", routing="always"), gems.record() as log:
+        assert_close(gradient(fuse(Part()), call=on_a_gpu, **changes), expected)
+    assert fused_calls(log.calls) or (hooked == "first" and fuse is gems.fuse)
 
 
 def test_the_backward_pass_may_come_after_gems_is_off():
@@ -149,6 +164,39 @@ def test_a_loss_may_have_a_checkpoint_of_its_own(calls):
 
     assert_close(step(gems.fuse(Chunked())), step(Chunked()))
     assert fused_calls(calls)
+
+
+def count(block, x):
+    block.norm_calls += 1
+
+
+def branch(block, x):
+    block.norm_calls += 1 if x.abs().sum() > 0 else 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("obstacle", [count, branch])
+def test_a_checkpoint_that_dynamo_refuses_has_its_modules_fused(obstacle, reentrant, calls):
+    class Checkpointed(Block):
+        norm_calls = 0
+
+        def body(self, x):
+            obstacle(self, x)
+            return super().forward(x)
+
+        def forward(self, x, cache=None):
+            return checkpoint(self.body, x, use_reentrant=reentrant)
+
+    plain = Tiny()
+    plain.blocks = nn.ModuleList(map(Checkpointed, range(3)))
+    model, counts = gems.fuse(copy.deepcopy(plain)), []
+    for each in (model, copy.deepcopy(model), model):
+        calls.clear()
+        assert_close(step(each), step(plain))
+        counts.append(fused_calls(calls))
+    # Each norm runs in the forward pass, again, and backwards.
+    assert len(set(counts)) == 1 and counts[0] >= 3 * len(model.blocks)
+    assert [block.norm_calls for block in model.blocks] == [4] * 3
 
 
 def with_hooks_of_its_own(part, x):
