@@ -149,6 +149,7 @@ def _fused(module: GraphModule, examples: Sequence[Any], operators: Operators) -
 
     def before_partition(joint: GraphModule) -> None:
         saved.choose_recomputed(joint)
+        saved.drop_running_statistics(joint)
         saved.mark_what_stays(joint, examples)
         look_for_a_run(joint)
 

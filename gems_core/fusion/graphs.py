@@ -50,6 +50,7 @@ def fuse_graph(module: GraphModule, operators: Collection[str] | None = None) ->
     updates = shortcuts.take_updates(module.graph)
     counters = shortcuts.take_counters(updates)
     runs = runs_of(module.graph, operators)
+    runs.merge_casts()
     ordered, needed = runs.in_order(), set[Node]()
     for source in updates.values():
         _mark_needed(source, runs, needed)

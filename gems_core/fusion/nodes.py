@@ -23,6 +23,7 @@ from gems_core.plugin.schemas import schema_of
 _NUMBERS = (torch.SymInt, torch.SymFloat, int, float)
 # A fused call has one device, and only dense tensors.
 _PLACEMENT = ("device", "layout", "pin_memory")
+_MOST_IN_A_SMALL_CAST = 2**22
 
 
 def fake_results(node: Node) -> list[Tensor]:
@@ -138,6 +139,14 @@ def is_cheaper_to_repeat(node: Node) -> bool:
         return False
     read = sum(_bytes(x) for each in node.all_input_nodes for x in fake_results(each))
     return read < _bytes(node.meta["val"])
+
+
+def is_small_cast(node: Node) -> bool:
+    """Of a fixed size, and so small that the device needs less time for it than the host."""
+    if node.target is not torch.ops.aten._to_copy.default:
+        return False
+    (x,) = fake_results(node)
+    return all(isinstance(size, int) for size in x.shape) and x.numel() <= _MOST_IN_A_SMALL_CAST
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -15,6 +15,7 @@ from gems_core.fusion.nodes import (
     is_cheaper_to_repeat,
     is_item,
     is_size_arithmetic,
+    is_small_cast,
     is_view,
     must_be_stored,
 )
@@ -22,6 +23,8 @@ from gems_core.fusion.nodes import (
 MOST_STEPS = 96
 # In nodes. Moving a run further to share a read would keep its tensors alive for long.
 _FURTHEST_MOVE = 48
+# In one call, which keeps all their tensors alive at once.
+_MOST_CASTS = 16
 
 
 @dataclass(eq=False)
@@ -90,6 +93,19 @@ class Runs:
                 first, second = self._run_of[readers.setdefault(operand, node)], self._run_of[node]
                 if abs(self._last(second) - self._last(first)) <= _FURTHEST_MOVE:
                     self._try_to_merge(first, second)
+
+    def merge_casts(self) -> None:
+        """Autocast's copies of a block's weights cost the host less as one call, as do their gradients."""
+        lone = (node for node, run in self._run_of.items() if not run.is_fixed and len(run.nodes) == 1)
+        casts = list(filter(is_small_cast, lone))
+        of_inputs = [node for node in casts if node.all_input_nodes[0].op == "placeholder"]
+        of_results = [node for node in casts if node not in of_inputs and self._is_only_returned(node)]
+        for group in (of_inputs, of_results):
+            for index, node in enumerate(group):
+                self._try_to_merge(self._run_of[group[index - index % _MOST_CASTS]], self._run_of[node])
+
+    def _is_only_returned(self, node: Node) -> bool:
+        return all(x.op == "output" or (x in self.free and self._is_only_returned(x)) for x in node.users)
 
     def _try_to_merge(self, first: Run, second: Run) -> None:
         fits = first is not second and len(first.nodes) + len(second.nodes) <= MOST_STEPS

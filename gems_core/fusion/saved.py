@@ -28,6 +28,14 @@ def choose_recomputed(joint: GraphModule) -> None:
             scores.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
+def drop_running_statistics(joint: GraphModule) -> None:
+    """In training, batch norm's gradient reads only their dtype, which its weight gives too."""
+    for node in joint.graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
+        grad, x, weight, _, _, mean, rstd, training, *others = node.args
+        if training and weight is not None:
+            node.args = (grad, x, weight, None, None, mean, rstd, training, *others)
+
+
 def mark_what_stays(joint: GraphModule, examples: Sequence[Any]) -> None:
     """Parameters, and what eager mode would save: a program that changed that would fail there too."""
     for node in joint.graph.nodes:
