@@ -67,7 +67,7 @@ def _current_run() -> _Run | None:
 
 def current_checkpoint() -> object | None:
     """The one that takes what this thread saves. A reentrant one pairs no tensors, and does not count."""
-    run = _current_run()
+    run = saved_tensor_hooks() and _current_run()
     return run.frame if run else None
 
 

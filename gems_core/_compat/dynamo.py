@@ -126,15 +126,18 @@ def under_forward_ad() -> bool:
 
 def is_being_transformed() -> bool:
     """Whether a tracer, a transform or a mode must see each of this thread's operators."""
-    modes = _get_current_dispatch_mode_stack() if under_dispatch_mode() else ()
     return (
-        any(mode.is_infra_mode() or not mode.ignore_compile_internals() for mode in modes)
+        (under_dispatch_mode() and any(map(_sees_each_operator, _get_current_dispatch_mode_stack())))
         or under_function_transform()
         or under_forward_ad()
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()
         or _symbolic_trace.is_fx_symbolic_tracing()
     )
+
+
+def _sees_each_operator(mode: Any) -> bool:
+    return mode.is_infra_mode() or not mode.ignore_compile_internals()
 
 
 def skip_frame(reason: str) -> NoReturn:

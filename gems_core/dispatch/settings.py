@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -52,6 +53,12 @@ class Policy:
     """A compiled gate may take the calls that need no Python."""
 
 
+@functools.lru_cache(maxsize=64)
+def _interned(names: frozenset[str]) -> frozenset[str]:
+    """Each call of a fused part looks its traces up by these, which is quick only for the same object."""
+    return names
+
+
 def read_policy(
     ops: Names | None = None,
     exclude: Names | None = None,
@@ -61,9 +68,9 @@ def read_policy(
     check_indices: bool | None = None,
 ) -> Policy:
     chosen = operator_names(ops, "ops")
+    allowed = frozenset(plugins().operators if chosen is None else chosen)
     return Policy(
-        operators=frozenset(plugins().operators if chosen is None else chosen)
-        - (operator_names(exclude, "exclude") or set()),
+        operators=_interned(allowed - (operator_names(exclude, "exclude") or set())),
         fallback=choice(fallback, "fallback", FALLBACKS) or "allow",
         routing=choice(routing, "routing", ROUTINGS),
         verify=share(verify, "verify"),

@@ -15,12 +15,15 @@ from typing import Any
 from gems_core._compat.dynamo import untraced
 
 
+def stateful_among(values: Iterable[Any]) -> list[Any]:
+    return [x for x in values if _methods(type(x))]  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
-def kept_out_of_traces(arguments: Iterable[Any]) -> Iterator[None]:
-    """Within the context, Dynamo calls the methods of each stateful argument and does not trace them."""
-    outer = list(filter(_is_stateful, arguments))
+def kept_out_of_traces(outer: list[Any]) -> Iterator[None]:
+    """Within the context, Dynamo calls the methods of these stateful arguments and does not trace them."""
     # An encoder-decoder's cache holds two others.
-    inner = [x for each in outer for x in vars(each).values() if _is_stateful(x)]
+    inner = [x for each in outer for x in stateful_among(vars(each).values())]
     added = []
     for each in (*outer, *inner):
         own, methods = vars(each), _methods(each.__class__)
@@ -32,11 +35,6 @@ def kept_out_of_traces(arguments: Iterable[Any]) -> Iterator[None]:
         for own, names in added:
             for name in names:
                 own.pop(name, None)
-
-
-def _is_stateful(value: Any) -> bool:
-    kind: Any = type(value)
-    return bool(_methods(kind))
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 from gems_core._compat import dynamo
 from gems_core._compat.checkpoint import as_in_the_first_run, current_checkpoint
 from gems_core._compat.dynamo_patches import on_refused_checkpoint
-from gems_core._compat.torch_private import hide_from_dynamo
+from gems_core._compat.torch_private import hide_from_dynamo, under_function_mode
 from gems_core.direct.intercept import current_session
 from gems_core.dispatch.session import Session
 from gems_core.fusion.backend import Function
 from gems_core.fusion.families import Family
 from gems_core.fusion.parts import Role, shapes_of
-from gems_core.fusion.stateful import kept_out_of_traces
+from gems_core.fusion.stateful import kept_out_of_traces, stateful_among
 from gems_core.planning.calls import Args, Kwargs
 
 HAS_HOOKS = "a module inside it has a hook, which must see each value as it was"
@@ -39,8 +39,6 @@ class Part(NamedTuple):
     split: Callable[[nn.Module], None]
     """Makes parts of its children, for when it cannot be traced whole."""
     least_in_inference: int
-    module: nn.Module | None = None
-    """Set only for a call, since a deep copy shares its original's parts."""
 
 
 def least_in_inference(module: nn.Module) -> int:
@@ -52,6 +50,8 @@ def least_in_inference(module: nn.Module) -> int:
 class _Thread(threading.local):
     watched: Part | None = None
     """The part whose code is running under Dynamo."""
+    module: nn.Module | None = None
+    """Its module. A part cannot hold that, since a deep copy shares its original's parts."""
 
 
 _thread = _Thread()
@@ -82,30 +82,43 @@ def may_gain(part: Part, args: Args, kwargs: Kwargs) -> bool:
 
 
 def _first_tensor(arguments: Args) -> Tensor | None:
-    return next((x for x in arguments if isinstance(x, Tensor)), None)
+    for x in arguments:
+        if isinstance(x, Tensor):
+            return x
+    return None
 
 
 @dynamo.untraced
 def run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    outer = _watch(None)
+    """The host often bounds a fused step, so the usual way to the trace enters no context manager."""
+    outer, outer_module, _thread.module = _watch(None), _thread.module, module
     try:
+        if not under_function_mode():
+            return _run(part, plain, module, args, kwargs)
         with dynamo.without_mode(_Losses):
             return _run(part, plain, module, args, kwargs)
     finally:
+        _thread.module = outer_module
         _watch(outer)
 
 
 def _run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    operators = as_in_the_first_run(part.family, lambda: _operators_to_fuse(part, module, args, kwargs))
-    if operators is None or (current_checkpoint() and dynamo.is_being_transformed()):
+    if not current_checkpoint():
+        operators = _operators_to_fuse(part, module, args, kwargs)
+    else:
+        operators = as_in_the_first_run(part.family, lambda: _operators_to_fuse(part, module, args, kwargs))
+        operators = None if dynamo.is_being_transformed() else operators
+    if operators is None:
         return plain(module, *args, **kwargs)
     if part.role is Role.LOOP:
         with _Losses(part, operators):
             return plain(module, *args, **kwargs)
     given = (*args, *kwargs.values())
     traced = part.family.traced(plain, operators, any_size=not _takes_images(given))
-    with kept_out_of_traces(given):
-        return _under_dynamo(part._replace(module=module), traced, (module, *args), kwargs)
+    if not (stateful := stateful_among(given)):
+        return _under_dynamo(part, traced, (module, *args), kwargs)
+    with kept_out_of_traces(stateful):
+        return _under_dynamo(part, traced, (module, *args), kwargs)
 
 
 def _operators_to_fuse(part: Part, module: nn.Module, args: Args, kwargs: Kwargs) -> frozenset[str] | None:
@@ -125,9 +138,9 @@ def _operators_to_fuse(part: Part, module: nn.Module, args: Args, kwargs: Kwargs
 
 def _split_at_a_checkpoint() -> None:
     """Only parts of their own can be fused inside it. They are made at once, so that each call runs alike."""
-    if (part := _thread.watched) and part.role is Role.WHOLE and part.module is not None:
+    if (part := _thread.watched) and part.role is Role.WHOLE and _thread.module is not None:
         part.family.has_untraced_checkpoint = True
-        part.split(part.module)
+        part.split(_thread.module)
 
 
 on_refused_checkpoint(_split_at_a_checkpoint)
@@ -155,9 +168,8 @@ def _has_hooks_inside(module: nn.Module) -> bool:
 
 def _takes_images(arguments: Args) -> bool:
     """A height and a width seldom change, and cutting unknown ones into windows takes minutes to trace."""
-    first = _first_tensor(arguments)
-    has_sides = any(type(x) in (tuple, list) and len(x) > 1 and type(x[0]) is int for x in arguments)
-    return has_sides or (first is not None and first.dim() > 3)
+    sides = [x for x in arguments if type(x) in (tuple, list) and len(x) > 1 and type(x[0]) is int]
+    return bool(sides) or ((first := _first_tensor(arguments)) is not None and first.dim() > 3)
 
 
 def _under_dynamo(part: Part, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -166,7 +178,8 @@ def _under_dynamo(part: Part, function: Function, args: Args, kwargs: Kwargs) ->
         return function(*args, **kwargs)
     finally:
         _watch(None)
-        part.family.report(*part.family.reasons)
+        if reasons := part.family.reasons:
+            part.family.report(*reasons)
 
 
 def _watch(part: Part | None) -> Part | None:

@@ -22,25 +22,24 @@ def with_eager_updates(
     eager = in_eager_mode(module)
 
     def call(*args: Any) -> Any:
-        if not _may_be_deferred(args, updated):
+        written, kept = [args[n] for n in updated], [args[n] for n in unbumped]
+        if any(map(Tensor.is_inference, written)):
+            # A trace does not check its updates, and Dynamo has no guard for this.
+            if not torch.is_inference_mode_enabled():
+                return eager(*args)
+            kept = [x for x in kept if not x.is_inference()]
+        if _shares_memory(written, args):
             return eager(*args)
         # An earlier call may have saved one for its backward pass, which would take a bump for a change.
-        kept = tuple(args[position] for position in unbumped if not args[position].is_inference())
         versions = tuple(map(version_of, kept))
         results = traced(*args)
-        set_versions(kept, versions)
+        set_versions(tuple(kept), versions)
         return results
 
     return call if updated else traced
 
 
-def _may_be_deferred(args: tuple[Any, ...], updated: Collection[int]) -> bool:
-    """A trace makes its updates last, where another view of the memory would miss them, and checks none.
-
-    Dynamo has no guard against either.
-    """
-    storages = [storage_address(x) if isinstance(x, Tensor) else object() for x in args]
-    are_apart = len(set(storages)) == len(args) or all(storages.count(storages[n]) == 1 for n in updated)
-    return are_apart and (
-        torch.is_inference_mode_enabled() or not any(args[position].is_inference() for position in updated)
-    )
+def _shares_memory(written: list[Tensor], args: tuple[Any, ...]) -> bool:
+    """A trace makes its updates last, where another view of the memory would miss them."""
+    storages = [storage_address(x) for x in args if isinstance(x, Tensor)]
+    return len(set(storages)) < len(storages) and any(storages.count(storage_address(x)) > 1 for x in written)
