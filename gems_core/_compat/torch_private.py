@@ -121,9 +121,8 @@ def under_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def saved_tensor_hooks() -> tuple[Any, Any] | None:
-    """The innermost pair that packs and unpacks what this thread saves for a backward pass."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+"""The innermost pair that packs and unpacks what this thread saves for a backward pass, or None."""
 
 
 def may_be_recomputed() -> bool:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, TypeVar
 
-import torch
-from torch import nn
+from torch import is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling
 
-from gems_core._compat.checkpoint import current_checkpoint
 from gems_core._compat.dynamo import frame_callback, without_own_frame
-from gems_core._compat.torch_private import under_function_mode
+from gems_core._compat.torch_private import saved_tensor_hooks, under_function_mode
 from gems_core.fusion import tracing
 from gems_core.fusion.families import family_of
 from gems_core.fusion.parts import Role, children, index_attributes, roles
+from gems_core.fusion.tracing import may_gain
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,13 +61,13 @@ def _traced_forward(
     @without_own_frame
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         plain = own or type(module).forward
-        if torch.compiler.is_dynamo_compiling() or frame_callback():
+        if is_dynamo_compiling() or frame_callback():
             # A larger part is being traced, or the program's own torch.compile has the model.
             is_plain = not tracing.is_in_a_head()
         else:
-            is_plain = not (
-                under_function_mode() or current_checkpoint() or tracing.may_gain(part, args, kwargs)
-            )
+            # Each question costs a decoding loop up to 0.5%. Without gradients, a checkpoint saves nothing.
+            may_be_recomputed = is_grad_enabled() and saved_tensor_hooks()
+            is_plain = not (may_be_recomputed or under_function_mode() or may_gain(part, args, kwargs))
         return plain(module, *args, **kwargs) if is_plain else tracing.run(part, plain, module, args, kwargs)
 
     vars(forward)["unfused"] = forward, own

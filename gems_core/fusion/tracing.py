@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.overrides import TorchFunctionMode
 
 from gems_core._compat import dynamo
@@ -15,12 +15,13 @@ from gems_core._compat.checkpoint import as_in_the_first_run, current_checkpoint
 from gems_core._compat.dynamo_patches import on_refused_checkpoint
 from gems_core._compat.torch_private import hide_from_dynamo, under_function_mode
 from gems_core.direct.intercept import current_session
-from gems_core.dispatch.session import Session
+from gems_core.dispatch.session import Session, active
 from gems_core.fusion.backend import Function
 from gems_core.fusion.families import Family
 from gems_core.fusion.parts import Role, shapes_of
 from gems_core.fusion.stateful import kept_out_of_traces, stateful_among
 from gems_core.planning.calls import Args, Kwargs
+from gems_core.planning.recording import listeners
 
 HAS_HOOKS = "a module inside it has a hook, which must see each value as it was"
 LEFT_OUT = "the settings ops and exclude leave the operator fused out"
@@ -66,18 +67,21 @@ def is_in_a_head() -> bool:
 
 def may_gain(part: Part, args: Args, kwargs: Kwargs) -> bool:
     """It is asked at each call of a decoding loop, and so must be quick."""
-    trains = torch.is_grad_enabled()
+    trains, role = is_grad_enabled(), part.role
     # Without gradients there is seldom a loss, and so nothing in a head to fuse.
-    if part.role is not Role.WHOLE and (part.role is Role.APART or not trains):
+    if role is not Role.WHOLE and (not trains or role is Role.APART):
         return False
-    router = current_session().router
+    router = (active() or current_session()).router
     if router is None or router.choices.routing == "always":
         return router is not None
     least = _LEAST_IN_TRAINING if trains else part.least_in_inference
     first = args[0] if args and type(args[0]) is Tensor else _first_tensor((*args, *kwargs.values()))
-    if first is None or first.numel() * (1 if first.is_floating_point() else _USUAL_WIDTH) >= least:
+    if first is None or (size := first.numel()) >= least:
         return True
-    part.family.report(TOO_SMALL, outcome="slower")
+    if size * _USUAL_WIDTH >= least and not first.is_floating_point():
+        return True
+    if listeners:
+        part.family.report(TOO_SMALL, outcome="slower")
     return False
 
 

@@ -91,6 +91,21 @@ def test_the_backward_pass_may_come_after_gems_is_off():
     assert fused_calls(log.calls)
 
 
+@pytest.mark.parametrize("when", ["first", "second"])
+def test_a_part_without_gradients_may_be_fused_in_one_run_alone(when, calls):
+    def frozen(part, x):
+        def body(x):
+            with torch.no_grad():
+                scale = part(x)
+            return (x.exp() * scale).tanh()
+
+        return recomputed(body, x)
+
+    too_small = {when: lambda part: gems.use("interpreter", routing="fastest")}
+    assert_close(gradient(gems.fuse(Part()), call=frozen, **too_small), gradient(Part(), call=frozen))
+    assert bool(fused_calls(calls)) == (when == "second")
+
+
 def test_a_model_may_be_fused_between_the_passes(calls):
     part = Part()
     assert_close(gradient(part, second=lambda part: unchanged(gems.fuse(part))), gradient(Part()))
