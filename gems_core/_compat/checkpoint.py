@@ -38,19 +38,25 @@ class _Frame(checkpoint._CheckpointFrame):
         super().check_recomputed_tensors_match(gid)
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     frame: _Frame
     gid: Any
     """None in the first run."""
     position: int
     """How many tensors it has saved."""
 
+    def as_in_the_first_run(self, key: Hashable, choose: Callable[[], Choice]) -> Choice | None:
+        """A recomputation gets what the first run chose at this point, or None if that was not asked."""
+        if self.gid is None:
+            self.frame.choices[self.position, key] = choose()
+        return self.frame.choices.get((self.position, key))
+
 
 def _home(hook: Any) -> str:
     return str(getattr(hook, "__module__", None))
 
 
-def _current_run() -> _Run | None:
+def current_run() -> Run | None:
     hooks = saved_tensor_hooks()
     if hooks is None or _home(hooks[0]) != checkpoint.__name__:
         return None
@@ -62,22 +68,13 @@ def _current_run() -> _Run | None:
     frame = cells["frame"] if gid is None else cells["target_frame_ref"]()
     if type(frame) is not _Frame:
         frame.__class__, frame.choices, frame.graphs = _Frame, {}, defaultdict(set)
-    return _Run(frame, gid, len(frame.weak_holders) if gid is None else frame.recomp_counter[gid])
+    return Run(frame, gid, len(frame.weak_holders) if gid is None else frame.recomp_counter[gid])
 
 
 def current_checkpoint() -> object | None:
     """The one that takes what this thread saves. A reentrant one pairs no tensors, and does not count."""
-    run = saved_tensor_hooks() and _current_run()
+    run = current_run()
     return run.frame if run else None
-
-
-def as_in_the_first_run(key: Hashable, choose: Callable[[], Choice]) -> Choice | None:
-    """A recomputation gets what the first run chose at this point, or None if that was not asked."""
-    if (run := _current_run()) is None:
-        return choose()
-    if run.gid is None:
-        run.frame.choices[run.position, key] = choose()
-    return run.frame.choices.get((run.position, key))
 
 
 def checked_in_both_runs(
@@ -92,7 +89,7 @@ def checked_in_both_runs(
         if hooks := saved_tensor_hooks():
             if _home(hooks[0]).partition(".")[0] != "torch":
                 return unfused(*args)
-            if run := _current_run():
+            if run := current_run():
                 run.frame.graphs[run.gid].add((run.position, saved))
         return graph(*args)
 

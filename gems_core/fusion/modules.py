@@ -66,8 +66,8 @@ def _traced_forward(
             is_plain = not tracing.is_in_a_head()
         else:
             # Each question costs a decoding loop up to 0.5%. Without gradients, a checkpoint saves nothing.
-            may_be_recomputed = is_grad_enabled() and saved_tensor_hooks()
-            is_plain = not (may_be_recomputed or under_function_mode() or may_gain(part, args, kwargs))
+            is_under_hooks = is_grad_enabled() and saved_tensor_hooks()
+            is_plain = not (is_under_hooks or under_function_mode() or may_gain(part, args, kwargs))
         return plain(module, *args, **kwargs) if is_plain else tracing.run(part, plain, module, args, kwargs)
 
     vars(forward)["unfused"] = forward, own

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.overrides import TorchFunctionMode
 
 from gems_core._compat import dynamo
-from gems_core._compat.checkpoint import as_in_the_first_run, current_checkpoint
+from gems_core._compat.checkpoint import current_checkpoint, current_run
 from gems_core._compat.dynamo_patches import on_refused_checkpoint
 from gems_core._compat.torch_private import hide_from_dynamo, under_function_mode
 from gems_core.direct.intercept import current_session
@@ -107,10 +107,12 @@ def run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwar
 
 
 def _run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    if not current_checkpoint():
+    if (checkpoint := current_run()) is None:
         operators = _operators_to_fuse(part, module, args, kwargs)
     else:
-        operators = as_in_the_first_run(part.family, lambda: _operators_to_fuse(part, module, args, kwargs))
+        operators = checkpoint.as_in_the_first_run(
+            part.family, lambda: _operators_to_fuse(part, module, args, kwargs)
+        )
         operators = None if dynamo.is_being_transformed() else operators
     if operators is None:
         return plain(module, *args, **kwargs)
