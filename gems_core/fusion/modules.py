@@ -40,7 +40,7 @@ def fuse(model: Model) -> Model:
 def _wrap(parts: Mapping[nn.Module, Role], indices: tuple[str, ...]) -> None:
     for module, role in parts.items():
         split = functools.partial(_wrap_children, indices)
-        part = tracing.Part(role, family_of(module, indices), split, tracing.least_in_inference(module))
+        part = tracing.Part(role, family_of(module, indices), split, *tracing.least_sizes(module, role))
         own = module.forward.__func__ if "forward" in vars(module) else None  # type: ignore[attr-defined]
         added = {"forward": _traced_forward(type(module), own, part), **_COPYING}
         vars(module).update({name: MethodType(function, module) for name, function in added.items()})
@@ -66,8 +66,8 @@ def _traced_forward(
             is_plain = not tracing.is_in_a_head()
         else:
             # Each question costs a decoding loop up to 0.5%. Without gradients, a checkpoint saves nothing.
-            is_under_hooks = is_grad_enabled() and saved_tensor_hooks()
-            is_plain = not (is_under_hooks or under_function_mode() or may_gain(part, args, kwargs))
+            is_under_hooks = (trains := is_grad_enabled()) and saved_tensor_hooks()
+            is_plain = not (is_under_hooks or under_function_mode() or may_gain(part, trains, args, kwargs))
         return plain(module, *args, **kwargs) if is_plain else tracing.run(part, plain, module, args, kwargs)
 
     vars(forward)["unfused"] = forward, own

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -34,18 +35,25 @@ _LEAST_IN_INFERENCE, _LEAST_IN_TRAINING = 2**24, 2**19
 _USUAL_WIDTH = 1024
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Part:
     role: Role
     family: Family
     split: Callable[[nn.Module], None]
     """Makes parts of its children, for when it cannot be traced whole."""
-    least_in_inference: int
+    least_in_inference: int | None
+    least_in_training: int | None
+    """The size of input from which a trace gains, or None if it never does."""
 
 
-def least_in_inference(module: nn.Module) -> int:
-    """A block's products grow with the square of its width, so a wider one keeps a device busy with less."""
+def least_sizes(module: nn.Module, role: Role) -> tuple[int | None, int | None]:
+    """For inference and for training."""
+    if role is not Role.WHOLE:
+        # Without gradients there is seldom a loss, and so nothing in a head to fuse.
+        return None, None if role is Role.APART else _LEAST_IN_TRAINING
+    # A block's products grow with the square of its width, so a wider one keeps a device busy with less.
     widths = [min(shape) for shape in shapes_of(module) if len(shape) == 2]
-    return _LEAST_IN_INFERENCE * _USUAL_WIDTH // max([_USUAL_WIDTH, *widths])
+    return _LEAST_IN_INFERENCE * _USUAL_WIDTH // max([_USUAL_WIDTH, *widths]), _LEAST_IN_TRAINING
 
 
 class _Thread(threading.local):
@@ -65,16 +73,14 @@ def is_in_a_head() -> bool:
     return _thread.watched is not None and _thread.watched.role is Role.HEAD
 
 
-def may_gain(part: Part, args: Args, kwargs: Kwargs) -> bool:
+def may_gain(part: Part, trains: bool, args: Args, kwargs: Kwargs) -> bool:
     """It is asked at each call of a decoding loop, and so must be quick."""
-    trains, role = is_grad_enabled(), part.role
-    # Without gradients there is seldom a loss, and so nothing in a head to fuse.
-    if role is not Role.WHOLE and (not trains or role is Role.APART):
+    least = part.least_in_training if trains else part.least_in_inference
+    if least is None:
         return False
     router = (active() or current_session()).router
     if router is None or router.choices.routing == "always":
         return router is not None
-    least = _LEAST_IN_TRAINING if trains else part.least_in_inference
     first = args[0] if args and type(args[0]) is Tensor else _first_tensor((*args, *kwargs.values()))
     if first is None or (size := first.numel()) >= least:
         return True
@@ -129,7 +135,7 @@ def _run(part: Part, plain: Function, module: nn.Module, args: Args, kwargs: Kwa
 
 def _operators_to_fuse(part: Part, module: nn.Module, args: Args, kwargs: Kwargs) -> frozenset[str] | None:
     """None if this call runs unfused."""
-    if not may_gain(part, args, kwargs) or dynamo.is_being_transformed():
+    if not may_gain(part, is_grad_enabled(), args, kwargs) or dynamo.is_being_transformed():
         return None
     session = current_session()
     if reason := _why_not_traced(session, part, module, (*args, *kwargs.values())):
