@@ -1,6 +1,6 @@
 """A call, read once: a signature that says what kind of call it is, and the numbers that vary within that.
 
-Planning sees nothing else, so the two are the whole key of a route. The gate's signature.h reads the same.
+Planning sees nothing else, so the two are the whole key of a route. The gate's reader.h reads the same.
 """
 
 from __future__ import annotations

@@ -103,6 +103,15 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_route(
     assert all(map(torch.equal, results, expected))
 
 
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_call_is_not_left_to_stock_because_its_lookalike_was(name, acme, driver, x, needs_python):
+    call = LOOKALIKES[name]
+    acme.set_thresholds({"*": 2**20})
+    with gems.use("acme", routing="fastest"):
+        assert [needs_python(call, x, n) for n in (0, 0, 0, 1)] == [True, False, False, True]
+    assert not driver.launches
+
+
 @pytest.mark.parametrize(("dependent", "attributes"), [(False, []), (True, [(6, 1)])])
 def test_only_a_dependent_launch_has_the_drivers_attribute(dependent, attributes, acme, driver, x):
     acme.add(Copy, lambda *ask: Plan([replace(plan_copy(*ask).steps[0], options={"launch_pdl": dependent})]))

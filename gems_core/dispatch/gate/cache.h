@@ -28,8 +28,8 @@ class Cache {
 
   // Whether `find` has lately left this very call to stock. It takes no lock and reads one line of memory, which
   // most small calls need and no more. Equal hashes could only send another call to stock.
-  bool was_left_to_stock(const Call& call) const {
-    const size_t mark = mark_of(call);
+  bool was_left_to_stock(RunningHash digest) const {
+    const size_t mark = mark_of(digest);
     return left_to_stock_[mark >> kMarkShift].load(std::memory_order_relaxed) == mark;
   }
 
@@ -38,7 +38,7 @@ class Cache {
     const std::lock_guard lock(mutex_);
     auto route = search(call, registers);
     if (route && route->action == Route::kStock) {
-      const size_t mark = mark_of(call);
+      const size_t mark = mark_of(call.digest);
       left_to_stock_[mark >> kMarkShift].store(mark, std::memory_order_relaxed);
     }
     return route;
@@ -105,7 +105,7 @@ class Cache {
     return hash_of({++count}, 0);
   }
 
-  size_t mark_of(const Call& call) const { return (call.hash ^ salt_.load(std::memory_order_relaxed)) | 1; }
+  size_t mark_of(RunningHash digest) const { return (digest.value ^ salt_.load(std::memory_order_relaxed)) | 1; }
 
   std::shared_ptr<const Route> search(const Call& call, Registers& registers) {
     if (Entry* entry = touch(call.hash, call.signature, call.inputs)) return entry->routes.front();

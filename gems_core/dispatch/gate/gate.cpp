@@ -10,14 +10,14 @@
 namespace gems {
 namespace {
 
-// What outlasts one registration.
-struct State {
+// What outlasts one registration. In a model it is out of the processor's cache, so what each call reads is together.
+struct alignas(64) State {
   std::optional<c10::SafeKernelFunction> stock;  // Empty on a device that has none.
-  std::vector<Parameter> parameters;
   c10::DeviceType device_type;
-  const volatile int64_t* listeners;
   std::atomic<bool> is_enabled = false;
+  const volatile int64_t* listeners;
   std::atomic<size_t> longest_list = SIZE_MAX;  // A call with a longer one is stock's, and has no route.
+  c10::SmallVector<Parameter, 8> parameters;
   Cache cache;
 };
 
@@ -51,8 +51,9 @@ class Gate final : public c10::OperatorKernel {
     const auto alive = c10::intrusive_ptr<Gate>::reclaim_copy(this);  // The call may take the gate out.
     if (passes_all_on()) return call_stock(keys, stack);
     const size_t count = state_->parameters.size();
-    const Call call(Arguments(*stack).slice(stack->size() - count), state_->parameters, state_->device_type);
-    if (is_known_as_stocks(call)) return call_stock(keys, stack);
+    const Arguments arguments = Arguments(*stack).slice(stack->size() - count);
+    if (is_known_as_stocks(read<Digest>(arguments))) return call_stock(keys, stack);
+    const auto call = read<Call>(arguments);
     Registers registers;
     Tensors made;
     const Outcome outcome = follow(call, registers, made);
@@ -63,11 +64,12 @@ class Gate final : public c10::OperatorKernel {
   // One call at the typed entry. It is over, with these `results`, unless `stock` is to be called while this lasts.
   class Turn {
    public:
-    C10_NOINLINE Turn(Gate& gate, c10::DispatchKeySet keys, c10::ArrayRef<Argument> arguments) {
+    [[gnu::noinline, gnu::hot, gnu::flatten]] Turn(Gate& gate, c10::DispatchKeySet keys,
+                                                   c10::ArrayRef<Argument> arguments) {
       gate.take(*this, keys, arguments);
       if (stock.function) inner_calls_.emplace(in_gems, true);
     }
-    C10_NOINLINE ~Turn() {}
+    [[gnu::noinline, gnu::hot]] ~Turn() {}
 
     Callee stock;
     Tensors results;
@@ -86,27 +88,28 @@ class Gate final : public c10::OperatorKernel {
     return state_->stock && (in_gems || !state_->is_enabled.load(std::memory_order_relaxed));
   }
 
-  bool may_route(const Call& call) const { return call.is_readable && !*state_->listeners; }
+  template <typename Kept>
+  Kept read(auto arguments) const {
+    return Kept(arguments, state_->parameters.data(), state_->device_type);
+  }
 
-  bool is_known_as_stocks(const Call& call) const {
+  bool may_route(const auto& call) const { return call.is_readable && !*state_->listeners; }
+
+  bool is_known_as_stocks(const Digest& call) const {
     if (!state_->stock) return false;
     const bool has_long_list = call.longest_list > state_->longest_list.load(std::memory_order_relaxed);
     return call.is_named || (may_route(call) && (has_long_list || state_->cache.was_left_to_stock(call)));
   }
 
   void take(Turn& turn, c10::DispatchKeySet keys, c10::ArrayRef<Argument> arguments) {
-    if (passes_all_on()) return leave_to_stock(turn, keys, arguments);
-    Call call;
-    const Parameter* parameter = state_->parameters.data();
-    for (const Argument& argument : arguments) argument.type->read(call, argument.value, *parameter++);
-    call.finish(state_->device_type);
-    is_known_as_stocks(call) ? leave_to_stock(turn, keys, arguments) : take_by_route(turn, keys, arguments, call);
+    const bool is_stocks = passes_all_on() || is_known_as_stocks(read<Digest>(arguments));
+    is_stocks ? leave_to_stock(turn, keys, arguments) : take_by_route(turn, keys, arguments);
   }
 
   // Apart, so that a small call touches neither this code nor its large frame.
-  C10_NOINLINE void take_by_route(Turn& turn, c10::DispatchKeySet keys, c10::ArrayRef<Argument> arguments,
-                                  const Call& call) {
+  C10_NOINLINE void take_by_route(Turn& turn, c10::DispatchKeySet keys, c10::ArrayRef<Argument> arguments) {
     const auto alive = c10::intrusive_ptr<Gate>::reclaim_copy(this);
+    const auto call = read<Call>(arguments);
     Registers registers;
     Tensors made;
     const Outcome outcome = follow(call, registers, made);

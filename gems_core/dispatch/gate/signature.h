@@ -1,58 +1,20 @@
-// A call, read as planning/calls.py reads it. The signature tells apart at least what Python's does.
+// What the gate keeps of a call that it reads: every number, or only their hash.
 #pragma once
 
-#include <ATen/Context.h>
-#include <ATen/core/function_schema.h>
-#include <ATen/core/ivalue.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-
-#include <bit>
-
+#include "reader.h"
 #include "words.h"
 
 namespace gems {
 
-using Arguments = c10::ArrayRef<c10::IValue>;
+constexpr uint64_t kOdd = 0x9E3779B97F4A7C15, kOtherOdd = 0xD6E8FEB86659FD93;
 
-// What an argument's value does not show.
-struct Parameter {
-  bool is_enumerated;  // A dtype, a layout or a memory format, which a stack holds as an integer.
-  bool may_be_on_host;
-  bool reads_tf32_flag;  // If it is a float32 tensor, the flag is part of the signature.
-};
-
-inline bool is_enumerated(const c10::Argument& argument) {
-  auto type = argument.real_type();
-  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-  const auto kind = type->kind();
-  return kind == c10::TypeKind::ScalarTypeType || kind == c10::TypeKind::LayoutType ||
-         kind == c10::TypeKind::MemoryFormatType;
-}
-
-// Later releases of torch have no names.
-template <typename Tensor>
-bool has_names(const Tensor& tensor) {
-  if constexpr (requires { tensor.has_names(); }) return tensor.has_names();
-  return false;
-}
-
-// torch 2.9 names each precision by a string.
-template <typename Precision, typename Backend, typename Op>
-[[gnu::noinline]] bool is_tf32(Precision (at::Context::*precision)(Backend, Op) const) {
-  if constexpr (std::is_enum_v<Precision>) {
-    return (at::globalContext().*precision)(Backend::CUDA, Op::MATMUL) == Precision::TF32;
-  } else {
-    return (at::globalContext().*precision)("cuda", "matmul") == "tf32";
-  }
+inline uint64_t mixed(uint64_t a, uint64_t b) {
+  const auto product = static_cast<unsigned __int128>(a) * b;
+  return static_cast<uint64_t>(product >> 64) ^ static_cast<uint64_t>(product);
 }
 
 // Each pair of numbers takes one multiplication, and none waits for the one before.
 inline size_t hash_of(c10::IntArrayRef numbers, size_t seed) {
-  const auto mixed = [](uint64_t a, uint64_t b) {
-    const auto product = static_cast<unsigned __int128>(a) * b;
-    return static_cast<uint64_t>(product >> 64) ^ static_cast<uint64_t>(product);
-  };
-  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15, kOtherOdd = 0xD6E8FEB86659FD93;
   uint64_t sum = seed + numbers.size(), left = kOdd, right = kOtherOdd;
   for (size_t i = 0; i < numbers.size(); i += 2, left += kOtherOdd, right += kOdd * 3) {
     sum += mixed(numbers[i] ^ left, (i + 1 < numbers.size() ? numbers[i + 1] : 0) ^ right);
@@ -60,97 +22,47 @@ inline size_t hash_of(c10::IntArrayRef numbers, size_t seed) {
   return mixed(sum ^ kOtherOdd, kOdd);
 }
 
-class Call {
+// A hash of a call's numbers, taken as they are read.
+class RunningHash {
+ public:
+  uint64_t value = kOdd;
+
+  void add_to_signature(auto... items) { (mix(items), ...); }
+
+  void add_input(int64_t number) { mix(number); }
+
+  void add_layout(const at::Tensor&, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+    for (size_t axis = 0; axis < sizes.size(); ++axis) mix(sizes[axis], strides[axis]);
+  }
+
+ private:
+  void mix(uint64_t a, uint64_t b = 0) { value = mixed(value ^ a, kOtherOdd ^ b); }
+};
+
+// All that a call left to stock needs. In a model the gate's code is out of the cache, and this takes less of it.
+struct Digest : Reader<Digest>, RunningHash {
+  Digest(auto arguments, const Parameter* parameters, c10::DeviceType device_type) {
+    read_all(arguments, parameters, device_type);
+  }
+};
+
+class Call : public Reader<Call> {
  public:
   Numbers signature, inputs;
   size_t signature_hash, hash;                     // The second covers the inputs too.
   c10::SmallVector<const at::Tensor*, 8> tensors;  // By slot.
-  bool is_readable = true;                         // Otherwise only Python can judge an argument.
-  bool is_named = false;                           // Python can neither take such a tensor nor return one.
-  bool allows_tf32 = false;
-  size_t longest_list = 0;
+  RunningHash digest;  // Its own, since another thread may have changed a flag after a `Digest` read it.
 
-  // The arguments are then `read` in turn, and the call is `finish`ed.
-  Call() {
-    add(signature, at::globalContext().deterministicAlgorithms(), c10::get_default_dtype_as_scalartype());
-  }
-
-  Call(Arguments args, const std::vector<Parameter>& parameters, c10::DeviceType device_type) : Call() {
-    for (size_t i = 0; i < args.size(); ++i) read(args[i], parameters[i]);
-    finish(device_type);
-  }
-
-  void finish(c10::DeviceType device_type) {
-    if (tensors.empty() && device_type != c10::kCPU) {
-      signature.push_back(c10::impl::getDeviceGuardImpl(device_type)->getDevice().index());
-    }
+  Call(auto arguments, const Parameter* parameters, c10::DeviceType device_type) {
+    read_all(arguments, parameters, device_type);
     signature_hash = hash_of(signature, 0);
     hash = hash_of(inputs, signature_hash);
   }
 
-  // An unboxed argument reads as its boxed form does.
-  template <typename Value>
-  void read(const Value& value, Parameter parameter) {
-    if constexpr (std::is_same_v<Value, at::Tensor>) {
-      read_tensor(value, parameter);
-    } else if constexpr (std::is_same_v<Value, c10::SymInt>) {
-      const auto number = value.maybe_as_int();
-      number ? read_number(*number) : void(is_readable = false);
-    } else if constexpr (std::is_same_v<Value, c10::Scalar>) {
-      const bool is_plain = !value.isSymbolic() && value.type() != at::kUInt64;
-      is_plain ? read_number(value) : void(is_readable = false);
-    } else if constexpr (std::is_arithmetic_v<Value>) {
-      read_number(value);
-    } else if constexpr (std::is_enum_v<Value>) {
-      parameter.is_enumerated ? add(signature, kEnumerated, value) : read(c10::IValue(value), parameter);
-    } else if constexpr (std::is_convertible_v<Value, std::string_view>) {
-      read_text(value);
-    } else if constexpr (std::is_same_v<Value, c10::List<std::optional<at::Tensor>>>) {
-      read(c10::IValue(value), parameter);  // It holds boxed items already.
-    } else if constexpr (requires { value.has_value(); }) {
-      value.has_value() ? read(*value, parameter) : add(signature, kNone);
-    } else if constexpr (requires { value.size(); }) {
-      begin_list(value.size());
-      for (const auto& item : value) read(item, parameter);
-    } else {
-      read(c10::IValue(value), parameter);
-    }
-  }
-
-  C10_NOINLINE void read(const c10::IValue& value, Parameter parameter) {
-    if (value.isTensor()) {
-      read_tensor(value.toTensor(), parameter);
-    } else if (value.isNone()) {
-      add(signature, kNone);
-    } else if (value.isInt() && parameter.is_enumerated) {
-      add(signature, kEnumerated, value.toInt());
-    } else if (value.isInt() || value.isDouble() || value.isBool() || value.isComplexDouble()) {
-      read_number(value.toScalar());
-    } else if (value.isList()) {
-      begin_list(value.toListRef().size());
-      for (const auto& item : value.toListRef()) read(item, parameter);
-    } else if (value.isString()) {
-      read_text(value.toStringRef());
-    } else if (value.isDevice()) {
-      add(signature, kDevice, value.toDevice().type(), value.toDevice().index());
-    } else if (value.isGenerator()) {
-      add(signature, kGenerator);
-    } else {
-      is_readable = false;
-    }
-  }
-
  private:
-  enum Kind { kNone, kInt, kFloat, kBool, kComplex, kEnumerated, kDevice, kText, kList, kHost, kGenerator, kTensor };
-  static constexpr uintptr_t kMaxAlignment = 16;
+  friend Reader;
 
   // `append` calls memcpy, which takes longer than these few words do.
-  template <typename... Items>
-  C10_ALWAYS_INLINE static void add(Numbers& numbers, Items... items) {
-    int64_t* next = extend(numbers, sizeof...(items));
-    ((*next++ = static_cast<int64_t>(items)), ...);
-  }
-
   C10_ALWAYS_INLINE static int64_t* extend(Numbers& numbers, size_t count) {
     const size_t size = numbers.size();
     if (C10_UNLIKELY(size + count > numbers.capacity())) numbers.reserve(size + count);
@@ -158,66 +70,19 @@ class Call {
     return numbers.data() + size;
   }
 
-  // `item` is an operator, and would cost a small call more than all the rest of the gate.
-  C10_NOINLINE static c10::Scalar number_in(const at::Tensor& tensor) {
-    const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
-    const void* const data = tensor.is_cpu() && !is_lazy ? tensor.const_data_ptr() : nullptr;
-    if (data && tensor.scalar_type() == at::kDouble) return *static_cast<const double*>(data);
-    if (data && tensor.scalar_type() == at::kFloat) return *static_cast<const float*>(data);
-    if (data && tensor.scalar_type() == at::kLong) return *static_cast<const int64_t*>(data);
-    return tensor.item();
+  C10_ALWAYS_INLINE void add_to_signature(auto... items) {
+    digest.add_to_signature(items...);
+    int64_t* next = extend(signature, sizeof...(items));
+    ((*next++ = items), ...);
   }
 
-  void begin_list(size_t length) {
-    add(signature, kList, length);
-    longest_list = std::max(longest_list, length);
+  void add_input(int64_t number) {
+    digest.add_input(number);
+    *extend(inputs, 1) = number;
   }
 
-  void read_text(std::string_view text) {
-    add(signature, kText, text.size());
-    for (const char letter : text) add(signature, letter);
-  }
-
-  C10_NOINLINE void read_number(const c10::Scalar& number) {
-    if (number.isBoolean()) {
-      add(signature, kBool, number.toBool());
-    } else if (number.isComplex()) {
-      const auto parts = number.toComplexDouble();
-      add(signature, kComplex, std::bit_cast<int64_t>(parts.real()), std::bit_cast<int64_t>(parts.imag()));
-    } else {
-      add(signature, number.isFloatingPoint() ? kFloat : kInt);
-      add(inputs, number.isFloatingPoint() ? std::bit_cast<int64_t>(number.toDouble()) : number.toLong());
-    }
-  }
-
-  [[gnu::noinline, gnu::flatten]] void read_tensor(const at::Tensor& tensor, Parameter parameter) {
-    if (!tensor.defined()) return add(signature, kNone);
-    const auto keys = tensor.key_set();
-    const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-    is_named |= has_names(tensor);
-    if (!keys.has(c10::DispatchKey::Dense) || keys.has(c10::DispatchKey::Python) || !storage) {
-      is_readable = false;
-      return;
-    }
-    const auto base = reinterpret_cast<uintptr_t>(storage.data());
-    is_readable &= base || !tensor.numel();  // Its storage may have been freed.
-    const auto dtype = tensor.scalar_type();
-    const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    if (is_wrapped || (parameter.may_be_on_host && tensor.is_cpu() && tensor.dim() == 0)) {
-      add(signature, kHost, is_wrapped, dtype);
-      is_readable &= dtype != at::kUInt64;  // It may not fit in an input.
-      if (is_readable) read_number(number_in(tensor));
-      return;
-    }
-    if (!is_readable) return;
-    const auto address = (base + tensor.storage_offset() * tensor.itemsize()) | kMaxAlignment;
-    const auto sizes = tensor.sizes(), strides = tensor.strides();
-    const int64_t traits = kTensor | static_cast<int64_t>(dtype) << 8 | (address & -address) << 16 |
-                           sizes.size() << 24 | int64_t{tensor.get_device() + 1} << 40;
-    add(signature, traits, keys.raw_repr());
-    if (parameter.reads_tf32_flag && dtype == at::kFloat) {
-      add(signature, allows_tf32 = is_tf32(&at::Context::float32Precision));
-    }
+  void add_layout(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+    digest.add_layout(tensor, sizes, strides);
     int64_t* const layout = extend(inputs, 2 * sizes.size());
     for (size_t axis = 0; axis < sizes.size(); ++axis) {
       layout[axis] = sizes[axis], layout[sizes.size() + axis] = strides[axis];

@@ -22,18 +22,31 @@ using GemsOverloads = GemsList<GEMS_OVERLOADS>;
 namespace gems {
 
 struct ArgumentType {
+  void (*digest)(Digest&, const void* value, Parameter);
   void (*read)(Call&, const void* value, Parameter);
   void (*box)(c10::Stack&, const void* value);
 };
 
+template <typename Value, typename Kept>
+[[gnu::hot]] void read_as(Kept& kept, const void* value, Parameter parameter) {
+  kept.read(*static_cast<const Value*>(value), parameter);
+}
+
 template <typename Value>
 constexpr ArgumentType kTypeOf{
-    [](Call& call, const void* value, Parameter parameter) { call.read(*static_cast<const Value*>(value), parameter); },
+    read_as<Value, Digest>, read_as<Value, Call>,
     [](c10::Stack& stack, const void* value) { stack.push_back(c10::IValue(*static_cast<const Value*>(value))); }};
 
 struct Argument {
   const void* value;
   const ArgumentType* type;
+
+  void read(Call& call, Parameter parameter) const { type->read(call, value, parameter); }
+
+  void read(Digest& digest, Parameter parameter) const {
+    if (type == &kTypeOf<at::Tensor>) return read_as<at::Tensor>(digest, value, parameter);
+    type->digest(digest, value, parameter);
+  }
 };
 
 inline c10::Stack boxed(c10::ArrayRef<Argument> arguments) {
