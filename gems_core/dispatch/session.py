@@ -64,6 +64,14 @@ class _Layer:
     session: Session | None
 
 
+@dataclass(slots=True)
+class _InForce:
+    """What a fused model asks of the active session at each token, one step away and not five."""
+
+    is_fastest: bool = False
+
+
+in_force = _InForce()
 # The first layer is the process's own, and each `use` adds one. The last is in force.
 _layers = [_Layer(None)]
 _lock = fork_safe_lock()
@@ -75,6 +83,7 @@ def active() -> Session | None:
 
 def _apply() -> None:
     session = active()
+    in_force.is_fastest = bool(session and session.router and session.router.choices.routing == "fastest")
     if session and session.router:
         overrides.install(session.router, overridden(session.router, session.policy.operators))
         attention_dropout.install(session.router, session.policy.operators)

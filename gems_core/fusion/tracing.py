@@ -16,7 +16,7 @@ from gems_core._compat.checkpoint import current_checkpoint, current_run
 from gems_core._compat.dynamo_patches import on_refused_checkpoint
 from gems_core._compat.torch_private import hide_from_dynamo, under_function_mode
 from gems_core.direct.intercept import current_session
-from gems_core.dispatch.session import Session, active
+from gems_core.dispatch.session import Session, in_force
 from gems_core.fusion.backend import Function
 from gems_core.fusion.families import Family
 from gems_core.fusion.parts import Role, shapes_of
@@ -78,9 +78,10 @@ def may_gain(part: Part, trains: bool, args: Args, kwargs: Kwargs) -> bool:
     least = part.least_in_training if trains else part.least_in_inference
     if least is None:
         return False
-    router = (active() or current_session()).router
-    if router is None or router.choices.routing == "always":
-        return router is not None
+    if not in_force.is_fastest:
+        router = current_session().router
+        if router is None or router.choices.routing == "always":
+            return router is not None
     first = args[0] if args and type(args[0]) is Tensor else _first_tensor((*args, *kwargs.values()))
     if first is None or (size := first.numel()) >= least:
         return True
