@@ -45,7 +45,7 @@ class Cache {
   }
 
   void store(const Call& call, std::shared_ptr<const Route> route, bool is_template) {
-    const size_t key = is_template ? call.signature_hash : call.hash;
+    const size_t key = is_template ? call.signature_hash : call.digest.value;
     const c10::IntArrayRef inputs = is_template ? c10::IntArrayRef() : call.inputs;
     const std::lock_guard lock(mutex_);
     Entry* entry = touch(key, call.signature, inputs);
@@ -102,13 +102,13 @@ class Cache {
 
   static size_t new_salt() {
     static std::atomic<int64_t> count;
-    return hash_of({++count}, 0);
+    return hash_of({++count});
   }
 
   size_t mark_of(RunningHash digest) const { return (digest.value ^ salt_.load(std::memory_order_relaxed)) | 1; }
 
   std::shared_ptr<const Route> search(const Call& call, Registers& registers) {
-    if (Entry* entry = touch(call.hash, call.signature, call.inputs)) return entry->routes.front();
+    if (Entry* entry = touch(call.digest.value, call.signature, call.inputs)) return entry->routes.front();
     Entry* entry = touch(call.signature_hash, call.signature, {});
     if (!entry) return nullptr;
     auto& routes = entry->routes;

@@ -14,8 +14,8 @@ inline uint64_t mixed(uint64_t a, uint64_t b) {
 }
 
 // Each pair of numbers takes one multiplication, and none waits for the one before.
-inline size_t hash_of(c10::IntArrayRef numbers, size_t seed) {
-  uint64_t sum = seed + numbers.size(), left = kOdd, right = kOtherOdd;
+inline size_t hash_of(c10::IntArrayRef numbers) {
+  uint64_t sum = numbers.size(), left = kOdd, right = kOtherOdd;
   for (size_t i = 0; i < numbers.size(); i += 2, left += kOtherOdd, right += kOdd * 3) {
     sum += mixed(numbers[i] ^ left, (i + 1 < numbers.size() ? numbers[i + 1] : 0) ^ right);
   }
@@ -49,14 +49,13 @@ struct Digest : Reader<Digest>, RunningHash {
 class Call : public Reader<Call> {
  public:
   Numbers signature, inputs;
-  size_t signature_hash, hash;                     // The second covers the inputs too.
+  size_t signature_hash;
   c10::SmallVector<const at::Tensor*, 8> tensors;  // By slot.
-  RunningHash digest;  // Its own, since another thread may have changed a flag after a `Digest` read it.
+  RunningHash digest;  // It covers the inputs too. An earlier `Digest` may have read a flag that has since changed.
 
   Call(auto arguments, const Parameter* parameters, c10::DeviceType device_type) {
     read_all(arguments, parameters, device_type);
-    signature_hash = hash_of(signature, 0);
-    hash = hash_of(inputs, signature_hash);
+    signature_hash = hash_of(signature);
   }
 
  private:
